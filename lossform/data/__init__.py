@@ -1,0 +1,1 @@
+"""Input checks, row blocks and scaling."""

@@ -1,0 +1,70 @@
+"""Array types, and small operations that treat dense and sparse matrices alike."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from lossform.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+Matrix: TypeAlias = Any  # a 2-d NumPy array or a SciPy sparse array
+
+EPS = float(np.finfo(float).eps)
+MEMORY_LIMIT = 4e9  # bytes that the working matrices of one fit may take
+
+
+def dense(A: Matrix) -> Array:
+    return A if isinstance(A, np.ndarray) else A.toarray()
+
+
+def scale_rows(A: Matrix, factors: Array) -> Matrix:
+    return A * factors[:, None] if isinstance(A, np.ndarray) else sparse.diags_array(factors) @ A
+
+
+def row_max(A: Matrix) -> Array:
+    """The largest magnitude in each row."""
+    if isinstance(A, np.ndarray) or 0 in A.shape:
+        return np.abs(dense(A)).max(axis=1, initial=0.0)
+    return abs(A).max(axis=1).toarray().ravel()
+
+
+def with_ones(X: Matrix) -> Array:
+    """The dense design [1, X]."""
+    design = np.empty((X.shape[0], X.shape[1] + 1))
+    design[:, 0] = 1.0
+    design[:, 1:] = dense(X)
+    return design
+
+
+def weighted_median(values: Array, weights: Array | None, below: float = 0.0, above: float = 0.0) -> float:
+    """The median, with weights as repeat counts.
+
+    `below` and `above` are the weights of smaller and larger values that were left out.
+    The result is NaN if the median is among those.
+    """
+    if weights is None:
+        middle = (below + len(values) + above - 1) / 2 - below
+        first, last = int(np.floor(middle)), int(np.ceil(middle))
+        if first < 0 or last >= len(values):
+            return np.nan
+        values = np.partition(values, last)
+        return float(values[last] if first == last else (values[:last].max() + values[last]) / 2)
+    order = np.flatnonzero(weights)
+    order = order[values[order].argsort()]
+    reached = np.concatenate([[below], below + weights[order].cumsum()])
+    half = (reached[-1] + above) / 2
+    first, last = reached.searchsorted([half * (1 - 1e-12), half * (1 + 1e-12)]) - 1
+    if first < 0 or last >= len(order):
+        return np.nan
+    return float(values[order[first]] + values[order[last]]) / 2
+
+
+def require_memory(numbers: float, what: str, remedy: str) -> None:
+    """Refuse work that needs more than the memory limit."""
+    if 8 * numbers > MEMORY_LIMIT:
+        raise InputError(
+            f"{what} would need about {8 * numbers / 1e9:,.1f} GB of memory, "
+            f"and the limit is {MEMORY_LIMIT / 1e9:.0f} GB. {remedy}"
+        )

@@ -1,0 +1,194 @@
+"""The data as the engine sees it: blocks of rows, visited by passes whose results add up."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import Array, Matrix, dense, scale_rows, with_ones
+from lossform.errors import InputError
+
+T = TypeVar("T")
+Names = tuple[str, ...] | None
+
+
+class Block(NamedTuple):
+    """Consecutive rows as floats. Coefficient vectors θ are (intercept, coef)."""
+
+    X: Matrix
+    y: Array
+    w: Array | None
+    start: int  # the number of the first row
+
+    def residuals(self, theta: Array, out: Array | None = None) -> Array:
+        r = np.subtract(self.y, self.X @ theta[1:], out=out)
+        r -= theta[0]
+        return r
+
+    def weigh(self, values: Any) -> Any:
+        return values if self.w is None else self.w * values
+
+    def project(self, T: Array) -> Array:
+        """[1, X]·T"""
+        Z = self.X @ T[1:]
+        Z += T[0]
+        return Z
+
+    def moment(self, values: Array) -> Array:
+        """[1, X]ᵀ·values"""
+        total = np.empty(self.X.shape[1] + 1)
+        total[0] = values.sum()
+        total[1:] = values @ self.X
+        return total
+
+    def gram(self, h: Array | float, T: Array | None = None) -> Array:
+        """Zᵀ·diag(h)·Z for Z = [1, X], or for Z = [1, X]·T, which does not square X's condition number."""
+        root = np.sqrt(h)
+        if T is not None:
+            Z = self.project(T) * np.reshape(root, (-1, 1))
+            return Z.T @ Z
+        if not isinstance(h, np.ndarray):
+            Z, root, factor = self.X, np.ones(len(self.y)), h
+        else:
+            Z, factor = scale_rows(self.X, root), 1.0
+        G = np.empty((Z.shape[1] + 1,) * 2)
+        G[0, 0] = root @ root
+        G[0, 1:] = G[1:, 0] = root @ Z
+        G[1:, 1:] = dense(Z.T @ Z)
+        G *= factor
+        return G
+
+
+def require_finite(values: Matrix, what: str, names: Names = None, rows: Any = None) -> None:
+    """Name the first NaN or infinity. `rows` holds the user's number of each row."""
+    if np.isfinite(values if isinstance(values, np.ndarray) else values.data).all():
+        return
+    entries = sparse.coo_array(values.reshape(values.shape[0], -1))
+    first = np.flatnonzero(~np.isfinite(entries.data))[0]
+    row, column = int(entries.row[first]), int(entries.col[first])
+    place = f"row {row if rows is None else rows[row]}"
+    if values.ndim == 2:
+        place += f", column {names[column]!r}" if names else f", column {column}"
+    kind = "a missing value (NaN)" if np.isnan(entries.data[first]) else "an infinite value"
+    raise InputError(f"{what} has {kind} in {place}. Drop that row or fill in the value.")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """X, y and the weights, in memory or memory-mapped. They are converted a block at a time."""
+
+    X: Matrix
+    y: Any
+    w: Any = None
+    names: Names = None
+    origin: Array | None = None  # subtracted from (y, X) as they are read
+    count: Array | None = None  # in a sample: how many rows each row stands for
+    start: int = 0
+
+    lazy = False
+
+    @property
+    def n(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def p(self) -> int:
+        return self.X.shape[1]
+
+    @cached_property
+    def weight(self) -> float:
+        return float(self.n if self.w is None else self.w.sum())
+
+    @cached_property
+    def whole(self) -> Block:
+        """All the rows as one block."""
+        return self.block(slice(None))
+
+    def block(self, index: Any) -> Block:
+        X, y = self.X[index].astype(float, copy=False), self.y[index].astype(float, copy=False)
+        if self.origin is not None:
+            y, shift = y - self.origin[0], self.origin[1:]
+            if shift.any() and sparse.issparse(X):
+                X = X - sparse.csr_array(np.ones((len(y), 1))) @ sparse.csr_array(shift[None])
+            elif shift.any():
+                X = X - shift
+        first = index.start or 0 if isinstance(index, slice) else 0
+        return Block(X, y, None if self.w is None else self.w[index], self.start + first)
+
+    def blocks(self) -> Iterator[Block]:
+        """Blocks small enough to stay in the processor's cache between two products."""
+        size = max(2**18 // (self.p + 1), 2048) if isinstance(self.X, np.ndarray) else 2**14
+        if self.n <= size:
+            yield self.whole
+        else:
+            for first in range(0, self.n, size):
+                yield self.block(slice(first, first + size))
+
+    def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> T:
+        """One pass: `visit` each block, and `merge` the results."""
+        parts: list[T] = []
+        with np.errstate(all="ignore"):
+            for block in self.blocks():
+                if len(parts) * self.p >= 4096:  # a part may hold a p×p matrix
+                    parts = [merge(parts)]
+                parts.append(visit(block))
+            return parts[0] if len(parts) == 1 else merge(parts)
+
+    def rowwise(self, compute: Callable[[Block], Array]) -> Any:
+        """One value for each row."""
+        return self.total(compute, np.concatenate)
+
+    def check(self) -> "Rows":
+        """Refuse NaN and infinity. A fit finds them during its first pass, without this one."""
+        names = self.names
+
+        def visit(block: Block) -> None:
+            rows = range(block.start, block.start + len(block.y))
+            require_finite(block.X, "X", names, rows)
+            require_finite(block.y, "y", rows=rows)
+
+        self.total(visit, lambda parts: None)
+        return self
+
+    def take(self, index: Array, count: Array | None = None) -> "Rows":
+        """A copy of some rows, each standing for `count` rows."""
+        X, y, w, _ = self.block(index)
+        if count is not None:
+            w = count if w is None else w * count
+            count = count if self.count is None else count * self.count[index]
+        return Rows(X, y, w, self.names, count=count)
+
+    def present(self) -> "Rows":
+        """The rows of positive weight."""
+        if self.w is None or self.w.all():
+            return self
+        index = np.flatnonzero(self.w)
+        return replace(self.take(index), count=None if self.count is None else self.count[index])
+
+    def draw(self, size: int, seed: int = 0) -> "Rows":
+        """A sample that stands for all rows: one from each of `size` equal runs."""
+        pool = None if self.w is None or self.w.all() else np.flatnonzero(self.w)
+        n = self.n if pool is None else len(pool)
+        size = min(size, n)
+        edges = np.arange(size + 1) * n // max(size, 1)
+        runs = np.diff(edges)
+        index = edges[:-1] + (np.random.default_rng(seed).random(size) * runs).astype(np.intp)
+        return self.take(index if pool is None else pool[index], runs.astype(float))
+
+    def moved(self, origin: Array) -> "Rows":
+        return replace(self, origin=origin)
+
+    @cached_property
+    def design(self) -> Array:
+        """[1, X], dense."""
+        return with_ones(self.whole.X)
+
+
+def concatenate(parts: list[Rows]) -> Rows:
+    """Samples of several blocks, as one."""
+    stack = np.concatenate if isinstance(parts[0].X, np.ndarray) else sparse.vstack
+    y, w, count = (np.concatenate([getattr(part, name) for part in parts]) for name in ("y", "w", "count"))
+    return Rows(stack([part.X for part in parts]), y, w, parts[0].names, count=count)

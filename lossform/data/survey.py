@@ -1,0 +1,211 @@
+"""A first look at the data: its offsets, the shape of its columns, and a sample that stands for it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import EPS, Array, dense, scale_rows
+from lossform.data.rows import Block, Rows, concatenate
+
+MAX_INFLATION = 1e8  # the variance inflation up to which a Gram matrix is accurate enough
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The geometry of the design Z = [1, X], in the weighted mean over rows.
+
+    Z·whiten has orthonormal columns and Z·null = 0. `root` is the inverse of [whiten, null].
+    Without an intercept the first row of both is 0.
+    """
+
+    whiten: Array
+    null: Array
+    root: Array
+    spread: Array  # of each column of X about its mean (about 0 without an intercept); 1 if it has none
+    inflation: float  # the condition number, squared, roughly
+
+    def unidentified(self, held: Array) -> Array:
+        """The columns of X whose coefficients the data leaves open, if something else settles those `held`."""
+        N = self.null[1:] * self.spread[:, None]
+        if N.size and held.any():
+            _, values, Vt = np.linalg.svd(N[held])
+            N = N @ Vt[np.count_nonzero(values > 1e-6) :].T
+        return np.flatnonzero(np.abs(N).max(axis=1, initial=0.0) > 1e-6)
+
+    @cached_property
+    def probe(self) -> Array:
+        """T with ‖z·T‖² near z's leverage over the mean leverage: a random projection if Z is wide."""
+        rank = self.whiten.shape[1]
+        if rank <= 48:
+            return self.whiten / np.sqrt(max(rank, 1))
+        return self.whiten @ np.random.default_rng(0).standard_normal((rank, 24)) / np.sqrt(24 * rank)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What every fit to one data set starts from. All its rows have `origin` taken off."""
+
+    rows: Rows
+    sample: Rows  # stands for `rows`; all that are present, if they are few
+    pilot: Rows  # a smaller sample, for scales
+    origin: Array  # offsets of (y, X) so large that they would cost digits
+    shape: Shape
+    even: bool  # no row has much more leverage than the others
+
+    def coarser(self) -> "Survey":
+        """The survey of the sample."""
+        sample = self.sample if is_small(self.sample) else self._draw(self.sample)
+        return replace(self, rows=self.sample, sample=sample)
+
+    def _draw(self, rows: Rows) -> Rows:
+        return rows.draw(sample_size(rows)) if self.even else draw_by_leverage(rows, self.shape, sample_size(rows))
+
+    @cached_property
+    def levels(self) -> tuple[float, float, float]:
+        """Robust sizes of y: its median, its spread, and the size of its finest detail."""
+        y = np.sort(self.pilot.whole.y)
+        middle = y[len(y) // 2]
+        away, sizes = np.sort(np.abs(y[y != middle] - middle)), np.sort(np.abs(y[y != 0]))
+        offset = abs(middle + self.origin[0])
+        spread = away[(len(away) - 1) // 2] if len(away) else offset or 1.0
+        fine = min(sizes[len(sizes) // 10] if len(sizes) else spread, spread, offset or spread)
+        return float(middle), float(spread), float(fine)
+
+
+def is_small(rows: Rows) -> bool:
+    return rows.n <= max(1500, 12 * rows.p)
+
+
+def sample_size(rows: Rows) -> int:
+    size = min(rows.n / 8, 0.6 * (rows.n * (rows.p + 1)) ** (2 / 3), 2**18)
+    return int(max(size, 400, 6 * rows.p))
+
+
+@np.errstate(all="ignore")
+def survey(rows: Rows, intercept: bool) -> Survey:
+    """Read a sample. Two passes over all rows follow only if it shows uneven leverage or a low rank."""
+    small = not rows.lazy and is_small(rows)
+    sample = rows.present() if small else rows.draw(sample_size(rows))
+    X, y, _, _ = sample.whole
+    if not np.isfinite(X.sum() + y.sum()):
+        rows.check()
+    origin = _offsets(sample) if intercept else np.zeros(rows.p + 1)
+    if origin.any():
+        rows, sample = rows.moved(origin), sample.moved(origin)
+    if small:
+        return Survey(rows, sample, sample, origin, _shape(sample, origin, intercept), True)
+
+    pilot_size = max(1000, 6 * rows.p)
+    pilot = sample if sample.n <= 2 * pilot_size else sample.draw(pilot_size)
+    shape = _shape_by_cholesky(pilot, intercept)
+    if shape is not None:
+        share = pilot.w / pilot.count * pilot.count.sum() / pilot.weight  # type: ignore[union-attr]
+        if (leverage(pilot.whole, shape.probe) * share).max() < 3 + 25 / (rows.p + 1):
+            return Survey(rows, sample, pilot, origin, shape, True)
+    shape = _shape(rows, origin, intercept)
+    sample = draw_by_leverage(rows, shape, sample_size(rows))
+    pilot = sample if sample.n <= 2 * pilot_size else draw_by_leverage(sample, shape, pilot_size)
+    return Survey(rows, sample, pilot, origin, shape, False)
+
+
+def leverage(block: Block, probe: Array) -> Array:
+    Z = block.project(probe)
+    return np.einsum("ij,ij->i", Z, Z)
+
+
+def draw_by_leverage(rows: Rows, shape: Shape, size: int) -> Rows:
+    """A sample in which rare kinds of rows are sure to appear."""
+    visit = partial(_draw_block, probe=shape.probe, rate=size / rows.weight, count=rows.count)
+    return rows.total(visit, concatenate)
+
+
+def _draw_block(block: Block, probe: Array, rate: float, count: Array | None) -> Rows:
+    chance = np.minimum(block.weigh(rate * (1 + leverage(block, probe)) / 2), 1.0)
+    rng = np.random.default_rng([block.start, int(1e6 * min(rate, 1e6))])
+    index = np.flatnonzero(rng.random(len(chance)) < chance)
+    count = None if count is None else count[block.start :]
+    return Rows(block.X, block.y, block.w, count=count).take(index, 1 / chance[index])
+
+
+def _offsets(sample: Rows) -> Array:
+    """The medians of (y, X) where they dwarf the spread, else 0. A median is exact for a constant."""
+    X, y, _, _ = sample.whole
+    step = max(1, len(y) // 64)
+    values = np.column_stack([y[::step], dense(X[::step])])
+    values.sort(axis=0)
+    tenth = len(values) // 10
+    middle = values[len(values) // 2]
+    return np.where(np.abs(middle) > 10 * (values[-1 - tenth] - values[tenth]), middle, 0.0)
+
+
+def _shape(rows: Rows, origin: Array, intercept: bool) -> Shape:
+    return _shape_by_cholesky(rows, intercept) or _shape_by_svd(rows, origin, intercept)
+
+
+def _shape_by_cholesky(rows: Rows, intercept: bool) -> Shape | None:
+    """The shape from the Gram matrix, if the columns are far from dependent."""
+    first = 0 if intercept else 1
+    G = rows.total(lambda block: block.gram(block.weigh(1.0)), sum)[first:, first:] / rows.weight  # type: ignore[index]
+    if not np.isfinite(G).all():
+        rows.check()
+    try:
+        R = np.linalg.cholesky(G).T
+    except np.linalg.LinAlgError:
+        return None
+    whiten = np.zeros((rows.p + 1, len(G)))
+    whiten[first:] = np.linalg.inv(R)
+    inflation = float((np.square(whiten[first:]).sum(axis=1) * G.diagonal()).max())
+    if not inflation < MAX_INFLATION:
+        return None
+    spread = np.sqrt(np.square(R[1 - first :, 1 - first :]).sum(axis=0))
+    return Shape(whiten, whiten[:, :0], R, spread, inflation)
+
+
+def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
+    """The shape from an orthogonal factorisation of the design, or of a random sketch of a tall one."""
+    p = rows.p
+    height = max(2000, 6 * p)
+    Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[0]
+    Z = Z / np.sqrt(rows.weight)
+    ones, X = Z[:, 0], Z[:, 1:]
+    magnitude = np.linalg.norm(X, axis=0) + np.abs(origin[1:])
+    mean = np.zeros(p)
+    for _ in range(2 * intercept):  # twice is enough to orthogonalise
+        shift = ones @ X / (ones @ ones)
+        X, mean = X - np.outer(ones, shift), mean + shift
+    spread = np.linalg.norm(X, axis=0)
+    constant = spread <= EPS * magnitude
+    X[:, constant], spread[constant] = 0.0, np.where(magnitude > 0, magnitude, 1.0)[constant]
+    _, values, Vt = np.linalg.svd(np.linalg.qr(X / spread, mode="r"))
+    values = np.pad(values, (0, p - len(values)))
+    # A direction is null if the rounding of the stored values can explain what it holds.
+    real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 8 * values[0])
+    order = np.argsort(~real, kind="stable")
+    values, Vt, rank = np.where(real, values, 1.0)[order], Vt[order], int(real.sum())
+    S = Vt.T / values / spread[:, None]
+    T = np.block([[np.ones((1, 1)), -mean @ S], [np.zeros((p, 1)), S]])
+    root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
+    first = 0 if intercept else 1
+    inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
+    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation)
+
+
+def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:
+    """The weighted design; given a height, signed sums of its rows that keep its geometry (four per row)."""
+    n = len(block.y)
+    root = np.sqrt(block.weigh(np.ones(n)))
+    X = scale_rows(block.X, root)
+    if height is None:
+        return np.column_stack([root, dense(X)]), False
+    rng = np.random.default_rng(block.start)
+    places = rng.integers(height // 4, size=(n, 4)) + np.arange(4) * (height // 4)
+    signs = rng.integers(2, size=4 * n) - 0.5
+    S = sparse.csc_array((signs, places.ravel(), np.arange(n + 1) * 4), shape=(height, n))
+    return np.column_stack([S @ root, dense(S @ X)]), True
+
+
+def _join_sketches(parts: list[tuple[Array, bool]]) -> tuple[Array, bool]:
+    matrices, summed = [matrix for matrix, _ in parts], parts[0][1]
+    return (np.sum(matrices, axis=0) if summed else np.concatenate(matrices)), summed

@@ -1,0 +1,163 @@
+"""`Model`: the one interface for building and fitting problems. Everything else calls it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import Array
+from lossform.data.inputs import require_number
+from lossform.data.lazy import read_data, read_in_memory
+from lossform.data.rows import Rows
+from lossform.errors import InputError
+from lossform.result import Fit
+from lossform.solve import backends
+from lossform.solve.problem import Problem
+from lossform.solve.request import Settings
+from lossform.terms.declaration import Terms, constraints_of
+from lossform.terms.losses import Huber, Loss
+from lossform.terms.penalties import Penalty
+from lossform.terms.reading import read_walls
+from lossform.terms.symbols import Symbols
+from lossform.terms.term import require_function
+from lossform.terms.trees import declare, substitute, with_sparse_products
+
+
+class Built(NamedTuple):
+    """A plain CVXPY problem over all rows, in the user's units, and its variables."""
+
+    problem: cp.Problem
+    coef: cp.Variable
+    intercept: cp.Expression
+
+
+@dataclass(frozen=True)
+class Model:
+    """minimise Σᵢ weightᵢ·loss(yᵢ − xᵢ·coef − intercept) + penalty, subject to the constraints.
+
+    A model is immutable and holds no data.
+
+    Attributes:
+        loss: A built-in loss, or a function of the residuals `r` that gives a convex CVXPY expression.
+        penalty: A built-in penalty, or a function of `m` that gives one.
+        constraints: A function of `m` that gives CVXPY constraints, or a list or dict of such functions.
+        intercept: Whether to fit an intercept. It is not penalised.
+    """
+
+    loss: Any = Huber()
+    penalty: Any = None
+    constraints: Any = None
+    intercept: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.intercept, bool | np.bool_):
+            raise InputError(f"intercept is {self.intercept!r}. Give True or False; to fix its value, constrain m.intercept.")
+        _ = self.terms  # refuses bad terms now, and is not changed by later changes to the user's lists
+
+    @cached_property
+    def terms(self) -> Terms:
+        given = self.constraints
+        if isinstance(given, Mapping):
+            constraints = tuple(given.items())
+        else:
+            listed = () if given is None else given if isinstance(given, list | tuple) else (given,)
+            constraints = tuple((None, function) for function in listed)
+        for _, function in constraints:
+            require_function(function, "constraint", "a function of m, such as lambda m: [m.coef >= 0], or lf.Bounds(0)")
+        penalty = None if self.penalty is None else Penalty.of(self.penalty)
+        return Terms(Loss.of(self.loss), penalty, constraints, bool(self.intercept))
+
+    def __repr__(self) -> str:
+        loss, penalty, constraints, intercept = self.terms
+        shown = [repr(loss)] + [f"penalty={penalty!r}"] * (penalty is not None)
+        shown += [f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"] * bool(constraints)
+        return f"Model({', '.join(shown + ['intercept=False'] * (not intercept))})"
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        weights: Any = None,
+        solver: str = "auto",
+        reduce: bool = True,
+        tol: float = 1e-7,
+        time_limit: float | None = None,
+        solver_options: Mapping[str, Any] | None = None,
+    ) -> Fit:
+        """Fit the model, and check the answer.
+
+        Args:
+            X: An array, list, sparse matrix, data frame or Dask collection, with one row an observation.
+            y: One response a row.
+            weights: Repeat counts; a row of weight 0 is absent. In the two max losses they multiply r.
+            solver: "auto", "native", or any installed CVXPY solver, in any letter case.
+            reduce: False hands the solver all the rows.
+            tol: The largest `gap` and `violation` that count as optimal.
+            time_limit: Seconds, after which the best point so far comes back as "time_limit".
+            solver_options: Passed to a named CVXPY solver.
+        """
+        started = perf_counter()
+        settings = read_settings(solver, reduce, tol, time_limit, solver_options)
+        return timed(self.on(read_data(X, y, weights)).fit(settings), started)
+
+    def on(self, rows: Rows) -> Problem:
+        """This model on checked rows."""
+        return Problem(self.terms, rows)
+
+    def build(self, X: Any, y: Any, *, weights: Any = None) -> Built:
+        """The problem as one would write it in CVXPY by hand. `Huber()` first has its δ found by a fit."""
+        rows = read_in_memory(X, y, weights, "Model.build")
+        loss, penalty, functions, intercept = self.terms
+        loss = self.on(rows).fit(Settings()).loss if loss.needs_scale else loss
+        m = Symbols(rows.n, rows.p, rows.names, intercept)
+        cost = loss.total(m.residuals, rows.w)
+        cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
+        block = rows.whole
+        residuals = {m.residuals.id: block.y - sparse.csr_array(block.X) @ m.coef - m.intercept}
+        constraints = [_on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)]
+        cost, *constraints = (with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints))
+        return Built(cp.Problem(cp.Minimize(cost), constraints), m.coef, m.intercept)
+
+
+def _on_present_rows(constraint: cp.Constraint, m: Symbols, weights: Array | None) -> cp.Constraint:
+    """A constraint that treats every row alike does not hold for rows of weight 0."""
+    if weights is None or weights.all() or not read_walls(constraint, m.residuals):
+        return constraint
+    index = np.where(weights > 0, np.arange(m.n), weights.argmax())
+    return substitute(constraint, {m.residuals.id: m.residuals[index]})
+
+
+def fit(X: Any, y: Any, loss: Any = Huber(), penalty: Any = None, constraints: Any = None, intercept: bool = True, **how: Any) -> Fit:
+    """Short for `Model(loss, penalty, constraints, intercept).fit(X, y, **how)`."""
+    return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
+
+
+def read_settings(
+    solver: Any = "auto", reduce: bool = True, tol: float = 1e-7, time_limit: float | None = None, solver_options: Any = None
+) -> Settings:
+    """Checked options. The time limit starts now."""
+    name = str(solver).lower()
+    if name != "auto" and name not in backends.installed():
+        raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")
+    if solver_options is not None and not isinstance(solver_options, Mapping):
+        raise InputError(f"solver_options is {solver_options!r}. Give a dict of the solver's own options.")
+    if solver_options and name in ("auto", "native"):
+        raise InputError(f'solver="{name}" takes no solver_options. Name the CVXPY solver that they are for.')
+    seconds = np.inf if time_limit is None else require_number(time_limit, "time_limit", ends="(]")
+    return Settings(name, bool(reduce), require_number(tol, "tol", 0, 1), perf_counter() + seconds, solver_options or {})
+
+
+def require_model(model: Any) -> Model:
+    if not isinstance(model, Model):
+        raise InputError(f"{model!r} is not a Model. Give one, such as lf.Model(lf.Huber()).")
+    return model
+
+
+def timed(result: Any, started: float) -> Any:
+    return replace(result, seconds=perf_counter() - started)

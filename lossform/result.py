@@ -1,0 +1,124 @@
+"""What a fit returns."""
+
+from dataclasses import dataclass, field, fields
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.data.inputs import column_number, read_new
+from lossform.data.lazy import is_lazy, predict_lazily
+from lossform.data.rows import Names
+from lossform.table import Table
+from lossform.terms.losses import Loss
+from lossform.terms.term import Own
+
+
+@dataclass
+class Effort:
+    """What the backend did, before lossform's polish and check."""
+
+    solver: str = "native"
+    status: str = ""  # the backend's own word, for the last problem that it was given
+    gap: float = np.nan  # of its own answer to that problem
+    iterations: int = 0
+    polish_steps: int = 0
+    solve_seconds: float = 0.0
+    passes: int = 0  # of the reduction loop, over all rows
+    kept_rows: int = 0  # in the last problem
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit:
+    """An immutable fit. It holds no X.
+
+    Attributes:
+        coef: One coefficient a column.
+        intercept: 0.0 if the model has none.
+        objective: The loss plus the penalty, computed from the returned values.
+        gap: How far the fit is from optimal, by lossform's own check. None if there was no check.
+        violation: How far its worst constraint is broken, relative to the size of that constraint's terms.
+        status: "optimal", "time_limit", "unchecked" (integer variables) or "estimate" (Theil-Sen).
+        solver: The backend that solved the last problem.
+        iterations: The backend's iterations and the polish steps, over all rounds.
+        seconds: Wall-clock time.
+        residuals: y − prediction, for every row.
+        duals: One for each CVXPY constraint, with CVXPY's signs: a list, or a dict if any has a name.
+        variables: The values of the user's own CVXPY variables, by name.
+        names: The column names, or None if X had none.
+        unidentified: The columns whose coefficients neither the data nor a ridge penalty determines.
+        loss: The loss, with δ resolved.
+        effort: What the backend itself did.
+    """
+
+    coef: Array
+    intercept: float
+    objective: float
+    gap: float | None
+    violation: float
+    status: str
+    solver: str
+    iterations: int
+    seconds: float
+    residuals: Any
+    duals: Any
+    variables: dict[str, Any]
+    names: Names
+    unidentified: tuple[Any, ...]
+    loss: Loss
+    effort: Effort = field(default_factory=Effort)
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    def __getitem__(self, column: Any) -> Any:
+        if isinstance(column, list | tuple):
+            return np.array([self[name] for name in column])
+        return float(self.coef[column_number(column, len(self.coef), self.names)])
+
+    __iter__ = None  # indexing picks columns; it does not make a fit a sequence
+
+    def predict(self, X: Any) -> Any:
+        """Predictions at new rows. The columns of a data frame are matched by name."""
+        if is_lazy(X):
+            return predict_lazily(X, self.coef, self.intercept, self.names)
+        return read_new(X, len(self.coef), self.names) @ self.coef + self.intercept
+
+    def as_fields(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(Fit)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's function may not pickle, so its description goes in its place."""
+        own = any(isinstance(term, Own) for _, term in getattr(self.loss, "parts", ()))
+        return {**vars(self), "loss": repr(self.loss) if own else self.loss}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    def _headline(self) -> list[str]:
+        checked = "" if self.gap is None else f", gap {self.gap:.1e}"
+        lines = [
+            f"{type(self).__name__}: {self.loss}, {self.status}",
+            f"objective {self.objective:.8g}{checked}, solver {self.solver}, {self.seconds:.3g} s",
+        ]
+        if self.unidentified:
+            lines.append(f"not identified: {', '.join(map(str, self.unidentified[:20]))}")
+        return lines
+
+    def _table(self) -> Table:
+        terms = ["(intercept)", *column_labels(self.names, len(self.coef))]
+        return Table({"term": terms, "coef": [self.intercept, *self.coef]})
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._headline(), repr(self._table())])
+
+    def _repr_html_(self) -> str:
+        return f"<p>{'<br>'.join(map(escape, self._headline()))}</p>{self._table()._repr_html_()}"
+
+
+def column_labels(names: Names, p: int) -> list[str]:
+    return list(names or (f"x{j}" for j in range(p)))

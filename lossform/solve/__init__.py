@@ -1,0 +1,1 @@
+"""The reduction loop, the certificate and the backends."""

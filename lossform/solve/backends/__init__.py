@@ -1,0 +1,70 @@
+"""The backends behind one interface: a function from a `Request` to an `Answer`."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from time import perf_counter
+
+import cvxpy as cp
+import numpy as np
+
+from lossform.result import Effort
+from lossform.solve.backends import external, native
+from lossform.solve.polish import polish
+from lossform.solve.request import Answer, Request, Unsupported
+
+BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve}
+
+
+@cache
+def _cvxpy_solvers() -> list[str]:
+    return [name.lower() for name in cp.installed_solvers()]
+
+
+def installed() -> list[str]:
+    return list(dict.fromkeys([*BACKENDS, *_cvxpy_solvers()]))
+
+
+def answers(request: Request, effort: Effort) -> Iterator[Answer]:
+    """The polished answer of the named backend, or of each that "auto" tries in turn."""
+    names = _candidates(request)
+    supported = False
+    for name in names:
+        started = perf_counter()
+        try:
+            raw = BACKENDS.get(name, partial(external.solve, name))(request)
+        except Unsupported:
+            continue
+        supported = True
+        if not request.settings.rough:
+            effort.solver, effort.status = name, raw.status
+        effort.iterations += raw.iterations
+        effort.solve_seconds += perf_counter() - started
+        yield _polished(request, raw, effort)
+    if not supported:
+        raise Unsupported(request.settings.solver)
+
+
+def _candidates(request: Request) -> list[str]:
+    program, solver = request.program, request.settings.solver
+    if solver != "auto":
+        return [solver]
+    if len(program.integer):
+        return _cvxpy_solvers()
+    if isinstance(program.A, np.ndarray) and all(group.kind == "soc" for group in program.cones):
+        return ["native"] if request.settings.rough else ["native", "clarabel", "highs"]
+    return ["clarabel", "scs", "highs"]
+
+
+def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
+    settings = request.settings
+    if raw.z is None:
+        return raw
+    if len(request.program.integer) or (settings.rough and raw.iterations and raw.status == "optimal"):
+        return raw._replace(error=0.0)
+    effort.gap = error = request.error(raw.z, raw.u) if len(raw.u) or not settings.is_native else 1.0
+    stopped_by_user = raw.status != "optimal" and (settings.options or settings.seconds_left < 0)
+    if stopped_by_user:
+        return raw._replace(error=error)
+    answer = polish(request, raw.z, raw.u, error)
+    effort.polish_steps += answer.iterations
+    return answer

@@ -1,0 +1,82 @@
+"""Mehrotra's interior-point method on the duals' boxes, at O(rows·p²) a step.
+
+With slacks s = (u − lo, hi − u) and their multipliers λ, it follows s·λ = μ down to 0 on
+
+    Pz + c = Aᵀu,   b − Az − soft·u + λ_lo − λ_hi = 0.
+
+Programs with few kinks, with cones, or with a good start are left to Newton's method in the polish.
+"""
+
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.solve.normal import factor
+from lossform.solve.request import FAR, Answer, Request, Unsupported
+
+
+def solve(request: Request) -> Answer:
+    program, u, _, settings = request
+    if len(program.integer):
+        raise Unsupported("native")
+    z = np.zeros(len(program.c))
+    kinks = np.count_nonzero(program.soft * np.minimum(program.hi - program.lo, 1.0) <= 1e-3)
+    few = kinks == 0 or (kinks <= 2 * len(z) and program.P.diagonal().sum() + program.soft.sum() > 1e-3)
+    if few or program.cones or (u.any() and request.error(z, u) < 1e-4):
+        return Answer(z, u, "optimal")
+    return interior_point(request, 1e-2 if settings.rough else 1e-6)
+
+
+def interior_point(request: Request, shrink: float) -> Answer:
+    """Run until μ and the infeasibility have both shrunk by this factor."""
+    P, c, A, b, lo, hi, soft = request.program[:7]
+    width = hi - lo
+    bounded = np.array([lo > -np.inf, hi < np.inf]) & (width > 0)
+    mask = None if bounded.all() else bounded.astype(float)
+    count = max(np.count_nonzero(bounded), 1)
+    inset = np.minimum(width / 2, 1 / max(np.count_nonzero(width == np.inf), 1))
+    u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
+    s = np.where(bounded, [u - lo, hi - u], 1.0)
+    typical = np.abs(b).clip(1e-6, 3.0) @ inset / max(len(b), 1)
+    lam = (np.maximum([-b, b], 0.0) + typical / s) * bounded
+    softness = np.where(width > 0, soft + 1e-9 * ~bounded.any(axis=0), np.inf)
+    linear = not (soft.any() or P.diagonal().any())
+    z, r, damping = np.zeros(len(c)), b - soft * u, np.full(len(c), 1e-11)
+    first, infeasibility = np.vdot(s, lam) / count, 1.0
+    ds = np.empty_like(s)
+
+    def newton(target: Array | None) -> tuple[Array, Array, Array, float, float]:
+        """The step towards s·λ = target·s, and the longest primal and dual step lengths."""
+        rhs = d * (r if target is None else r + target[0] - target[1])
+        dz = inverse(rhs @ A + residual)
+        along = A @ dz
+        np.subtract(rhs, d * along, out=ds[0])
+        np.negative(ds[0], out=ds[1])
+        relative = ds / s if mask is None else ds * mask / s
+        change = -1 - relative if target is None else target / positive - 1 - relative  # dλ/λ
+        primal, dual = 1 / max(-change.min(), 1e-9), 1 / max(-relative.min(), 1e-9)
+        return dz, along, change * lam, *((primal, dual) if linear else (min(primal, dual),) * 2)
+
+    for iteration in range(1, 101):  # noqa: B007
+        mu = np.vdot(s, lam) / count
+        ratio, positive = lam / s, lam if mask is None else lam + ~bounded
+        d = 1 / (ratio[0] + ratio[1] + softness)
+        inverse = factor(P, A, d, damping)
+        residual = u @ A - c if linear else u @ A - c - P @ z
+        _, _, dlam, primal, dual = newton(None)
+        reached = np.vdot(s + min(dual, 1) * ds, lam + min(primal, 1) * dlam) / count
+        target = (mu * min(reached / (mu + 1e-300), 1) ** 3 - ds * dlam) / s
+        dz, along, dlam, primal, dual = newton(target if mask is None else target * mask)
+        primal, dual = min(0.995 * primal, 1.0), min(0.995 * dual, 1.0)
+        if not np.abs(z + primal * dz).max() < FAR:
+            return Answer(None, u, "unbounded" if np.isfinite(dz).all() else "solver_error", iteration)
+        z += primal * dz
+        r -= primal * along if linear else primal * along + dual * soft * ds[0]
+        lam += primal * dlam
+        u += dual * ds[0]
+        s += dual * ds if mask is None else dual * ds * mask
+        infeasibility *= 1 - min(primal, dual)
+        if np.vdot(s, lam) <= shrink * first * count and infeasibility <= shrink:
+            return Answer(z, u, "optimal", iteration)
+        if request.settings.seconds_left < 0 or mu > 1e12 * first:
+            break
+    return Answer(z, u, "user_limit", iteration)

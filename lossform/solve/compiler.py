@@ -1,0 +1,171 @@
+"""CVXPY expressions and constraints as one program, with the way back to their values and duals."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.atoms.elementwise.huber import HuberAtom
+from cvxpy.atoms.elementwise.power import Power
+from cvxpy.constraints import Equality, Inequality, NonPos, Zero
+from scipy import sparse
+
+from lossform.data.arrays import Array, Matrix, dense
+from lossform.data.rows import Block
+from lossform.errors import InputError
+from lossform.terms.program import Cones, Program
+from lossform.terms.symbols import Symbols
+from lossform.terms.trees import rewrite, substitute, uses
+
+DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """The program's variables are θ, then the user's own, then CVXPY's."""
+
+    program: Program
+    m: Symbols
+    cost: Any
+    own: list[tuple[cp.Variable, slice]]
+    readers: list[list[tuple[Matrix, tuple[int, ...]]]]  # for each constraint, u ↦ each part of its dual
+
+    def variables(self, x: Array) -> dict[str, Any]:
+        x = x.copy()
+        x[self.program.integer] = x[self.program.integer].round()
+        return {var.name(): x[place].reshape(var.shape, order="F")[()] for var, place in self.own}
+
+    def value(self, x: Array, residuals: Any) -> float:
+        """The cost, from the expressions themselves."""
+        m, values = self.m, self.variables(x)
+        known = {m.coef.id: x[1 : m.p + 1]} | {var.id: values[var.name()] for var, _ in self.own}
+        known |= {m.intercept.id: x[0]} if m.has_intercept else {}
+        known |= {m.residuals.id: residuals} if uses(self.cost, m.residuals) else {}
+        value = float(substitute(self.cost, {key: cp.Constant(entry) for key, entry in known.items()}).value)
+        return value if np.isfinite(value) else self.program.value(x)  # rounding can leave a domain
+
+    def duals(self, u: Array) -> list[Any]:
+        parts = [[(u @ E).reshape(shape, order="F")[()] for E, shape in reader] for reader in self.readers]
+        return [dual[0] if len(dual) == 1 else dual for dual in parts]
+
+
+def compile_terms(
+    m: Symbols, costs: list[Any], constraints: list[cp.Constraint], block: Block | None, typical: list[Array]
+) -> Compiled:
+    """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size.
+
+    Everything is written on one vector x, so that the columns are known. Each constraint also gets a
+    variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
+    """
+    cost = sum(costs, cp.Constant(0.0))
+    symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
+    own = list({var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols}.values())
+    if len({var.name() for var in own}) < len(own):
+        raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
+    kept = m.p + 1 + sum(var.size for var in own)
+    x = cp.Variable(kept + sum(np.prod(shape, dtype=int) for c in constraints for shape in _dual_shapes(c)))
+    used = m.p + 1
+
+    def take(shape: tuple[int, ...]) -> tuple[Any, slice]:
+        nonlocal used
+        place = slice(used, used := used + int(np.prod(shape)))
+        return (x[place] if len(shape) == 1 else cp.reshape(x[place], shape, order="F") if shape else x[place.start]), place
+
+    coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
+    replacements = {m.coef.id: coef} | ({m.intercept.id: intercept} if m.has_intercept else {})
+    if block is not None:
+        replacements[m.residuals.id] = block.y - block.X @ coef - intercept
+    places, links, integer = [], [], []
+    for var in own:  # a twin keeps the attributes, and leaves the user's variable alone
+        replacements[var.id] = twin = _continuous_twin(var)
+        slot, place = take(var.shape)
+        places.append(place)
+        links.append(twin == slot)
+        for index in (var.integer_idx, var.boolean_idx):
+            if len(index):
+                flat = np.ravel_multi_index(tuple(index), var.shape or (1,), order="F") + place.start
+                integer += np.atleast_1d(flat).tolist()
+                links += [x[flat] >= 0, x[flat] <= 1] if index is var.boolean_idx else []
+    points = [np.pad(theta, (0, x.size - len(theta))) for theta in typical]
+
+    def prepare(tree: Any) -> Any:
+        return rewrite(substitute(tree, replacements), lambda node: _normalised(node, x, points))
+
+    marked, markers = [], []
+    for constraint in map(prepare, constraints):
+        slots = [take(shape) for shape in _dual_shapes(constraint)]
+        args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
+        marked.append(constraint.copy(args + constraint.args[len(args) :]))
+        sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
+        markers.append([(sign, place, slot.shape) for slot, place in slots])
+
+    problem = cp.Problem(cp.Minimize(prepare(cost) + 0 * cp.sum(x)), marked + links)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            data = problem.get_problem_data("SCS")[0]
+        except cp.SolverError as error:
+            raise InputError(f"The model has a term that is not a convex cone constraint. Rewrite it. {error}") from None
+    first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
+    columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
+    readers = [
+        [(sign * A[:, first + place.start : first + place.stop], shape) for sign, place, shape in marker]
+        for marker in markers
+    ]
+    program = _program(data, A, columns, len(columns) - m.p <= DENSE_VARIABLES)
+    program = program._replace(integer=np.array(integer, dtype=np.intp), grain=np.ones(len(integer)))
+    return Compiled(program, m, cost, list(zip(own, places, strict=True)), readers)
+
+
+def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
+    if isinstance(constraint, Inequality | Equality):
+        return [constraint.shape]
+    return [arg.shape for arg in constraint.args]
+
+
+def _continuous_twin(var: cp.Variable) -> cp.Variable:
+    attributes = {key: value for key, value in var.attributes.items() if key not in ("integer", "boolean")}
+    twin = cp.Variable(var.shape, **attributes)
+    twin.save_value(np.zeros(var.shape))
+    return twin
+
+
+def _normalised(node: Any, x: cp.Variable, points: list[Array]) -> Any:
+    """f(e) as sᵖ·f(e/s), with s the typical size of e. The cones of these atoms compare e with 1."""
+    if isinstance(node, cp.Parameter):
+        return cp.Constant(node.value)
+    square = isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
+    if not (square or isinstance(node, Power | HuberAtom)) or node.is_constant():
+        return node
+    sizes = []
+    for point in points:
+        x.save_value(point)
+        sizes.append(np.abs(node.args[0].value))
+    s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
+    s = s if isinstance(node, Power) and np.size(s) < x.size else np.median(s) or np.max(s)
+    s = np.where(s > 0, s, 1.0)
+    e = node.args[0] / s
+    if square:
+        return s**2 / node.args[1].value * node.copy([e, cp.Constant(1.0)])
+    if isinstance(node, Power):
+        return cp.multiply(s ** float(node.p.value), node.copy([e]))
+    return s**2 * cp.huber(e, node.M.value / s)
+
+
+def _program(data: dict[str, Any], A: Matrix, columns: Array, make_dense: bool) -> Program:
+    dims, b = data["dims"], data["b"]
+    P = sparse.csr_array(data.get("P", (A.shape[1],) * 2), dtype=float)[columns][:, columns]
+    hi = np.full(len(b), np.inf)
+    hi[dims.zero : dims.zero + dims.nonneg] = 0.0
+    cones, row = [], dims.zero + dims.nonneg
+    psd = [order * (order + 1) // 2 for order in dims.psd]
+    for kind, listed in (("soc", dims.soc), ("psd", psd), ("exp", [3] * dims.exp), ("power", [3] * len(dims.p3d))):
+        sizes = np.array(listed, dtype=np.intp)
+        firsts, row = row + sizes.cumsum() - sizes, row + sizes.sum()
+        alpha = np.array(dims.p3d) if kind == "power" else None
+        cones += [Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)]
+    A = A[:, columns].tocsr()
+    P, A = (dense(P), dense(A)) if make_dense else (P, A)
+    program = Program(P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones))
+    return program.without_infinities()

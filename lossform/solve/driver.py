@@ -1,0 +1,181 @@
+"""From a declared model and its data to a checked `Fit`, or to an error that explains itself."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import Array, row_max
+from lossform.data.survey import Survey
+from lossform.errors import Infeasible, NotConverged, Unbounded
+from lossform.result import Effort, Fit
+from lossform.solve.approach import first_guess, minimise
+from lossform.solve.explain import explain_infeasible, explain_unbounded, explain_unsupported
+from lossform.solve.fold import PART, first_wall
+from lossform.solve.frame import Frame, singles, snap
+from lossform.solve.loop import Stalled, better
+from lossform.solve.request import Settings, Unsupported
+from lossform.solve.scale import minimise_at_own_scale
+from lossform.solve.side import Side
+from lossform.solve.view import Residuals, Task, View, typical_slope
+from lossform.terms.declaration import Declaration
+from lossform.terms.losses import Loss
+from lossform.terms.structure import Structure
+
+
+def solve(declared: Declaration, survey: Survey, settings: Settings, start: Array | None = None) -> Fit:
+    """`start` is the user's θ of a fit to a similar model."""
+    return report(*solve_for_view(declared, survey, settings, start))
+
+
+def solve_for_view(declared: Declaration, survey: Survey, settings: Settings, start: Array | None = None) -> tuple[View, Loss, str]:
+    if survey.rows.lazy:
+        declared.require_alike("Dask data is fitted a partition at a time")
+    with np.errstate(all="ignore"):
+        try:
+            return _attempts(declared, survey, settings, start)
+        except Infeasible:
+            raise explain_infeasible(declared, lambda part: _raises(Infeasible, part, survey, settings)) from None
+        except Unbounded:
+            raise explain_unbounded(declared, lambda part: _raises(Unbounded, part, survey, settings)) from None
+        except Unsupported:
+            raise explain_unsupported(declared, settings) from None
+
+
+def _raises(error: type[Exception], declared: Declaration, survey: Survey, settings: Settings) -> bool:
+    try:
+        _attempts(declared, survey, Settings(deadline=settings.deadline), None)
+    except (Infeasible, Unbounded, Unsupported, NotConverged) as found:
+        return isinstance(found, error)
+    return False
+
+
+def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: Array | None) -> tuple[View, Loss, str]:
+    """Try each way to pose the problem until one passes the check, which depends on none of them."""
+    effort, best = Effort(), None
+    for task in _tasks(declared, survey, settings, effort):
+        loss, (x, duals) = declared.loss, first_guess(task)
+        warm = start is not None and best is None
+        if warm:
+            x[: len(start)] = start
+            x[0] -= survey.origin[0] - survey.origin[1:] @ start[1:]
+        tried = [np.inf]
+
+        def structure_at(s: float, tried: list[float] = tried) -> Structure:
+            tried.append(s)
+            return declared.loss.at_scale(s).structure(declared.m.n) + declared.walls
+
+        try:
+            if loss.needs_scale:
+                view, scale = minimise_at_own_scale(task, structure_at, x, duals)
+                loss = loss.at_scale(scale)
+            else:
+                view = minimise(task, x, duals, warm)
+            return view, loss, "unchecked" if len(view.program.integer) else "optimal"
+        except Stalled as stall:
+            if best is None or better(stall.view, best[0]) is stall.view:
+                best = stall.view, loss.at_scale(tried[-1])
+        if settings.seconds_left < 0:
+            return *best, "time_limit"
+        if settings.options:
+            break
+    assert best is not None
+    remedy = "Try another solver or a larger tol" if settings.solver == "auto" else 'Use solver="auto"'
+    raise NotConverged(
+        f"{settings.solver} did not reach tol={settings.tol:g}: the best point has gap {best[0].gap:.1e} and "
+        f"violation {best[0].violation:.1e} (the backend's status: {effort.status or 'none'}). "
+        f"{remedy}; the error's .fit holds that point.",
+        None if best[0].overshot else report(*best, "not_converged"),
+    )
+
+
+def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort) -> Iterator[Task]:
+    """First in the data's own units. Then with the coefficients' units capped lower and lower, for penalties
+    and constraints that hold them far below those. Last, a loss that defeats Newton's method goes to CVXPY."""
+    rows, spread, given = survey.rows, survey.levels[1], declared.loss_structure
+    out = None if rows.lazy else Residuals(np.empty(rows.n))
+
+    def task(cap: float, whole: bool) -> Task:
+        structure = declared.walls if whole or given is None else given + declared.walls if declared.walls.walls else given
+        reach = np.minimum(spread / survey.shape.spread, cap)
+        side = Side.of(declared, survey, reach, whole)
+        how = settings
+        if len(side.program.integer):  # one solve must do, since no check can follow it
+            if structure.curved:
+                return task(cap, True)
+            how = settings._replace(reduce=False)
+        frame = Frame.of(survey, side, reach, cap, typical_slope(structure, survey, spread) if side.parts else 0.0)
+        return Task(survey, structure, frame, how, effort, out)
+
+    whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
+    yield (first := task(np.inf, whole))
+    if first.frame.side.parts and not len(first.frame.program.integer):
+        for cap in _caps(first):
+            yield task(cap, whole)
+    if not whole and first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
+        yield task(np.inf, True)
+
+
+def _caps(task: Task) -> Array:
+    program, reach = task.frame.side.as_given, task.frame.reach[1:]
+    sizes = row_max(program.A[:, 1 : len(reach) + 1])
+    stated = np.abs(program.b[sizes > 0]) / sizes[sizes > 0]
+    top = task.frame.reach[0] * np.abs(task.frame.T[1:]).max()
+    bottom = min(reach.min(), stated[stated > 0].min(initial=1.0), top)
+    return np.geomspace(top, bottom, int(np.clip(np.log10(top / bottom) / 3 + 2, 2, 10)))[1:] if top > 0 else reach[:0]
+
+
+def report(view: View, loss: Loss, status: str) -> Fit:
+    """The view's point in the user's terms. Its `seconds` are for the caller to fill in."""
+    task, side, theta = view.task, view.task.frame.side, view.theta
+    rows, effort = task.survey.rows, task.effort
+    x = side.to_user(view.x)
+    if side.compiled and side.origin.any():  # bounds on the intercept, which the offsets hid
+        snap(x, side.as_given, singles(side.as_given, 1), task.frame.reach, 1e-12)
+    residuals = task.out.values if task.out and task.out.x is view.x else rows.rowwise(lambda block: block.residuals(theta))
+    with np.errstate(all="ignore"):
+        objective = view.loss + side.value(x, residuals)
+    open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)
+    unchecked = status == "unchecked"
+    return Fit(
+        coef=x[1 : len(theta)],
+        intercept=float(x[0]),
+        objective=float(objective),
+        gap=None if unchecked else float(view.gap),
+        violation=float(view.violation),
+        status=status,
+        solver=effort.solver,
+        iterations=effort.iterations + effort.polish_steps,
+        seconds=0.0,
+        residuals=residuals,
+        duals=[] if unchecked or view.overshot else _duals(view),
+        variables=side.compiled.variables(x) if side.compiled else {},
+        names=rows.names,
+        unidentified=tuple(rows.names[j] if rows.names else int(j) for j in open_columns),
+        loss=loss,
+        effort=effort,
+    )
+
+
+def _duals(view: View) -> Any:
+    """One dual a constraint, in the user's units."""
+    task, duals = view.task, view.duals
+    frame, rows, rules = task.frame, task.survey.rows, task.frame.side.declared.rules
+    if not rules:
+        return []
+    others, part, values = iter(frame.side.duals(duals.side * frame.row_factors * rows.weight)), first_wall(task.structure), []
+    for rule in rules:
+        if not rule.walls:
+            values.append(next(others))
+            continue
+        slopes = np.array([slope for _, slope in rule.walls])
+        wall = duals.keys // PART - part
+        held = (wall >= 0) & (wall < len(slopes)) & (duals.rows != 0)
+        dual = sparse.coo_array((duals.rows[held] * rows.weight / slopes[wall[held]], (duals.keys[held] % PART,)), shape=(rows.n,))
+        values.append(dual.sum() if not rule.form.shape else dual if rows.lazy else dual.toarray())
+        part += len(slopes)
+    if all(rule.name is None for rule in rules):
+        return values
+    return {i if rule.name is None else rule.name: value for i, (rule, value) in enumerate(zip(rules, values, strict=True))}

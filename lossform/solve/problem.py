@@ -1,0 +1,54 @@
+"""A model on one data set. What several fits can share is worked out once."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from lossform.data.arrays import Array, require_memory
+from lossform.data.rows import Rows
+from lossform.data.survey import Survey, survey
+from lossform.errors import InputError
+from lossform.result import Fit
+from lossform.solve.driver import solve
+from lossform.solve.request import Settings
+from lossform.terms.declaration import Declaration, Terms
+from lossform.terms.symbols import Symbols
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    terms: Terms
+    rows: Rows
+    surveys: dict[bool, Survey] = field(default_factory=dict)  # with and without an intercept
+
+    @cached_property
+    def m(self) -> Symbols:
+        return Symbols(self.rows.n, self.rows.p, self.rows.names, self.terms.intercept)
+
+    @cached_property
+    def declared(self) -> Declaration:
+        require_memory(
+            12 * self.rows.p**2,
+            f"A fit of {self.rows.p:,} columns at once",
+            "Use fewer columns, or a Lasso or GroupLasso penalty, which works on a few columns at a time.",
+        )
+        return Declaration.of(self.terms, self.m)
+
+    @property
+    def survey(self) -> Survey:
+        intercept = self.terms.intercept
+        if intercept not in self.surveys:
+            self.surveys[intercept] = survey(self.rows, intercept)
+        return self.surveys[intercept]
+
+    def with_terms(self, terms: Terms) -> "Problem":
+        """Another model on the same data."""
+        return replace(self, terms=terms)
+
+    def fit(self, settings: Settings, start: Array | None = None) -> Fit:
+        if self.rows.lazy and not settings.reduce:
+            raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
+        return solve(self.declared, self.survey, settings, start)
+
+    def fit_to(self, rows: Rows, settings: Settings, start: Array | None = None) -> Fit:
+        """The same model on other rows: a subset, or other weights."""
+        return solve(self.declared, survey(rows, self.terms.intercept), settings, start)

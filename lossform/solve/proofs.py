@@ -1,0 +1,93 @@
+"""Proofs that a problem is infeasible or unbounded. A backend's word for either is never enough."""
+
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import Array, row_max, with_ones
+from lossform.errors import Infeasible, Unbounded
+from lossform.solve.certificate import Yardstick, infeasibility, project
+from lossform.solve.fold import PART, first_wall
+from lossform.solve.polish import polish
+from lossform.solve.request import Answer, Request, Settings
+from lossform.solve.view import View
+from lossform.terms.program import Program
+
+
+def prove_failure(view: View, scaled: Program, complete: bool) -> None:
+    """Raise Infeasible or Unbounded if either can be proved. `complete`: the program has every row."""
+    task = view.task
+    declared, structure, deadline = task.frame.side.declared, task.structure, task.settings.deadline
+    if (declared.rules or task.frame.side.compiled) and _is_infeasible(_constraints(view), deadline):
+        raise Infeasible
+    may_fall = task.frame.side.compiled or structure.tilt or any(h.lo > 0 or h.hi < 0 for h in structure.hinges)
+    exact = complete and not (structure.curved or task.settings.rough) and (view.plan.band == np.inf or structure.quadratic)
+    if may_fall and exact and _falls_for_ever(scaled, deadline):
+        raise Unbounded
+
+
+def _constraints(view: View) -> Program:
+    """The side's constraints and the kept rows' walls, in θ, where rows that differ still look different."""
+    side, structure = view.task.frame.side, view.task.structure
+    parts = [side.program]
+    if structure.walls and view.kept is not None:
+        keys, X, table = view.kept
+        walls = np.isin(keys // PART - first_wall(structure), range(len(structure.walls)))
+        A = with_ones(X[walls]) * table[5, walls, None]
+        parts.append(Program.of_rows(A, table[0, walls] + A @ view.theta, 0.0, np.inf))
+    program = Program.stack(parts, len(view.theta))
+    free = np.ones(len(program.c))
+    free[0] = side.declared.m.has_intercept
+    return program._replace(A=program.A * free)
+
+
+def _relaxed(program: Program) -> Program:
+    """½·distance² from each constraint, in its place; other rows do nothing."""
+    lo, hi = (np.where(np.isinf(end), end, 0.0) for end in (program.lo, program.hi))
+    return program._replace(lo=lo, hi=hi, soft=np.ones(len(lo)))
+
+
+def _solve(program: Program, deadline: float) -> Answer:
+    m, k = program.A.shape
+    yardstick = Yardstick(np.ones(m), np.full(k, 1e-3), np.ones(k))
+    return polish(Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0)
+
+
+def _is_infeasible(program: Program, deadline: float) -> bool:
+    """Farkas: valid duals u with Aᵀu = 0 and bᵀu > 0. The point of least violation gives them."""
+    program = _relaxed(program)
+    live = program.hi > program.lo
+    A, b = sparse.csr_array(program.A * live[:, None]), program.b * live
+    for _ in range(12):  # Ruiz equilibration of [A, b]
+        rows = _root(program.by_cone(np.maximum(row_max(A), np.abs(b))))
+        A, b = sparse.diags_array(rows) @ A, rows * b
+        A, b = A @ sparse.diags_array(_root(row_max(A.T))), b * _root(np.abs(b).max(initial=0.0))
+    A = A.toarray() if isinstance(program.A, np.ndarray) else sparse.csr_array(A)
+    u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
+    size = np.abs(u).max(initial=0.0)
+    return bool(size > 1e-9 and np.abs(u @ A).max() < 1e-7 * size and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2))
+
+
+def _root(sizes: Array) -> Array:
+    return 1 / np.sqrt(np.where(sizes > 0, sizes, 1.0))
+
+
+def _falls_for_ever(program: Program, deadline: float) -> bool:
+    """Whether a direction d has P·d = 0, keeps the constraints, and lowers the objective at a steady rate.
+
+    The least of ½‖d‖² + that rate is at d = 0 unless one does.
+    """
+    k = len(program.c)
+    sizes = row_max(program.P)
+    flat = Program.empty(k)._replace(
+        A=program.P[sizes > 0] / sizes[sizes > 0, None], **{name: np.full(np.count_nonzero(sizes), value) for name, value in (("b", 0.0), ("lo", -np.inf), ("hi", np.inf), ("soft", 0.0))}
+    )
+    flat = flat._replace(A=flat.A if isinstance(flat.A, np.ndarray) else sparse.csr_array(flat.A))
+    recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
+    identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
+    d = _solve(recession._replace(P=identity), deadline).z
+    if d is None or not (length := np.abs(d).max()) > 0:
+        return False
+    d = d / length
+    there = recession.centred(d)
+    scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(project(there._replace(lo=-1.0, hi=1.0, cones=()), there.b))
+    return bool(infeasibility(there).max(initial=0.0) < 1e-10 and recession.value(d) < -1e-7 * scale)

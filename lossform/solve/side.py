@@ -1,0 +1,103 @@
+"""Everything but the folded rows, as one program: penalties, constraints, and a loss that has no structure."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from lossform.data.arrays import Array, require_memory
+from lossform.data.survey import Survey
+from lossform.solve.compiler import Compiled, compile_terms
+from lossform.terms.constraints import Limit
+from lossform.terms.declaration import Declaration
+from lossform.terms.program import Program
+from lossform.terms.trees import uses
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """Its variables x are θ = (intercept, coef), then its own. The compiled terms come first."""
+
+    declared: Declaration
+    compiled: Compiled | None
+    costs: list[Program]
+    limits: list[Program]
+    origin: Array
+    has_loss: bool
+
+    @classmethod
+    def of(cls, declared: Declaration, survey: Survey, reach: Array, has_loss: bool) -> "Side":
+        """`reach` is the expected size of each coefficient."""
+        m, rows = declared.m, survey.rows
+        costs = [cost.form for cost in declared.costs]
+        trees = [form for form in costs if not isinstance(form, Program)]
+        trees += [declared.loss.total(m.residuals, rows.w)] if has_loss else []
+        forms = [rule.form for rule in declared.rules if not rule.walls]
+        constraints = [form for form in forms if not isinstance(form, Limit)]
+        compiled = None
+        if trees or constraints:
+            block = None
+            if any(uses(tree, m.residuals) for tree in trees + constraints):
+                entries = rows.X.nnz if sparse.issparse(rows.X) else m.n * m.p
+                require_memory(50 * entries + 400 * m.n, "Giving all rows to CVXPY", "Use fewer rows, or terms that treat every row alike.")
+                block = replace(rows, origin=None).check().whole
+            coefs = np.random.default_rng(0).standard_normal((3, m.p)) * reach
+            middle = (survey.origin[0] + survey.levels[0]) * m.has_intercept
+            typical = [np.append(middle - coef @ survey.origin[1:], coef) for coef in coefs]
+            compiled = compile_terms(m, trees, constraints, block, typical)
+        limits = [form.program() for form in forms if isinstance(form, Limit)]
+        return cls(declared, compiled, [form for form in costs if isinstance(form, Program)], limits, survey.origin, has_loss)
+
+    @cached_property
+    def parts(self) -> list[Program]:
+        return ([self.compiled.program] if self.compiled else []) + self.limits + self.costs
+
+    @cached_property
+    def as_given(self) -> Program:
+        """In the user's θ."""
+        d = len(self.origin)
+        return Program.stack(self.parts, d) if self.parts else Program.empty(d)
+
+    @cached_property
+    def program(self) -> Program:
+        """In the θ of the data without its offsets: intercept = θ₀ + origin₀ − origin₁·coef."""
+        if not (self.compiled and self.origin.any()):
+            return self.as_given
+        k = len(self.as_given.c)
+        C = sparse.eye_array(k, format="lil")
+        C[0, 1 : len(self.origin)] = -self.origin[1:]
+        moved = self.as_given.centred(np.eye(1, k)[0] * self.origin[0])
+        return moved.substituted(C.toarray() if isinstance(moved.A, np.ndarray) else C)
+
+    def to_user(self, x: Array) -> Array:
+        x = x.copy()
+        x[0] += self.origin[0] - self.origin[1:] @ x[1 : len(self.origin)]
+        return x
+
+    def value(self, x: Array, residuals: Any) -> float:
+        """The penalties, and the loss if it is here, at the user's x."""
+        total = self.compiled.value(x[: len(self.compiled.program.c)], residuals) if self.compiled else 0.0
+        return total + sum(_least_value(cost, x[: len(self.origin)]) for cost in self.costs)
+
+    def duals(self, u: Array) -> list[Any]:
+        """The dual of each constraint that is not a wall, in order."""
+        row = len(self.compiled.program.b) if self.compiled else 0
+        compiled, duals = iter(self.compiled.duals(u[:row]) if self.compiled else ()), []
+        for rule in self.declared.rules:
+            if isinstance(rule.form, Limit):
+                shape = rule.form.A.shape[:-1]
+                duals.append((0.0 - u[row : (row := row + int(np.prod(shape)))]).reshape(shape)[()])
+            elif not rule.walls:
+                duals.append(next(compiled))
+        return duals
+
+
+def _least_value(cost: Program, theta: Array) -> float:
+    """A built-in penalty at θ. Its own variables, if any, each bound one norm and take that norm's value."""
+    x = np.pad(theta, (0, len(cost.c) - len(theta))) if cost.cones else theta
+    for group in cost.cones:
+        norms = np.linalg.norm(cost.A[group.rows[:, 1:]] @ x, axis=1)
+        x = x - norms @ cost.A[group.rows[:, 0]]
+    return cost.value(x)

@@ -1,0 +1,1 @@
+"""Losses, penalties and constraints: their CVXPY declarations and their structure."""

@@ -1,0 +1,133 @@
+"""Ready-made constraints. Each is a function of `m` whose CVXPY constraints are its definition."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+
+from lossform.data.arrays import Array, dense
+from lossform.data.inputs import as_numbers, per_coefficient, read_new
+from lossform.errors import InputError
+from lossform.terms.program import Program
+from lossform.terms.symbols import Symbols
+
+
+class Limit(NamedTuple):
+    """A·coef ≤ b, or A·coef = b: the fast form of one CVXPY constraint, with the same dual."""
+
+    text: str
+    A: Array
+    b: Any
+    equal: bool = False
+
+    def program(self) -> Program:
+        A = np.atleast_2d(self.A)
+        return Program.of_rows(np.column_stack([np.zeros(len(A)), A]), self.b, -np.inf, np.inf if self.equal else 0.0)
+
+
+class Constraint:
+    """The base of the ready-made constraints."""
+
+    def __call__(self, m: Symbols) -> list[cp.Constraint]:
+        raise NotImplementedError
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        raise NotImplementedError
+
+
+def _check_ends(name: str, lower: Any, upper: Any) -> None:
+    for end, value, impossible in (("lower", lower, np.inf), ("upper", upper, -np.inf)):
+        values = as_numbers(value, f"The {end} end of {name}", -impossible)
+        if np.isnan(values).any() or (values == impossible).any():
+            raise InputError(f"The {end} end of {name} is {value!r}. Give numbers, or None for no limit.")
+
+
+def _between(x: Any, lower: Array | None, upper: Array | None) -> list[cp.Constraint]:
+    return ([] if lower is None else [x >= lower]) + ([] if upper is None else [x <= upper])
+
+
+def _limits_between(text: str, A: Array, lower: Array | None, upper: Array | None) -> list[Limit]:
+    below = [] if lower is None else [Limit(f"{text} >= lower", -A, -lower)]
+    return below + ([] if upper is None else [Limit(f"{text} <= upper", A, upper)])
+
+
+@dataclass(frozen=True)
+class Bounds(Constraint):
+    """lower ≤ coef ≤ upper. Each end is None, a number, one a coefficient, or a dict by column."""
+
+    lower: Any = None
+    upper: Any = None
+
+    def __post_init__(self) -> None:
+        _check_ends("Bounds", self.lower, self.upper)
+
+    def ends(self, m: Symbols) -> list[Array | None]:
+        return [
+            None if value is None else per_coefficient(value, f"The {end} bound", m.p, m.names, default)
+            for end, value, default in (("lower", self.lower, -np.inf), ("upper", self.upper, np.inf))
+        ]
+
+    def __call__(self, m: Symbols) -> list[cp.Constraint]:
+        return _between(m.coef, *self.ends(m))
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        return _limits_between("coef", np.eye(m.p), *self.ends(m))
+
+
+@dataclass(frozen=True)
+class Simplex(Constraint):
+    """coef ≥ 0 and Σ coef = 1."""
+
+    def __call__(self, m: Symbols) -> list[cp.Constraint]:
+        return [m.coef >= 0, cp.sum(m.coef) == 1]
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        return [Limit("coef >= 0", -np.eye(m.p), 0.0), Limit("sum(coef) == 1", np.ones(m.p), 1.0, equal=True)]
+
+
+@dataclass(frozen=True)
+class Monotone(Constraint):
+    """The coefficients never fall (or never rise) from one column to the next."""
+
+    increasing: bool = True
+
+    def __call__(self, m: Symbols) -> list[cp.Constraint]:
+        if m.p == 1:
+            return []
+        return [cp.diff(m.coef) >= 0 if self.increasing else cp.diff(m.coef) <= 0]
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        D = np.diff(np.eye(m.p), axis=0)
+        limit = Limit("diff(coef) >= 0", -D, 0.0) if self.increasing else Limit("diff(coef) <= 0", D, 0.0)
+        return [limit] if m.p > 1 else []
+
+
+@dataclass(frozen=True)
+class Linear(Constraint):
+    """lower ≤ A·coef ≤ upper. Each end is None, a number, or one for each row of A."""
+
+    A: Any
+    lower: Any = None
+    upper: Any = None
+
+    def __post_init__(self) -> None:
+        _check_ends("Linear", self.lower, self.upper)
+
+    def _read(self, m: Symbols) -> tuple[Array, Array | None, Array | None]:
+        A = dense(read_new(self.A, m.p, m.names, "Linear's A"))
+
+        def end(value: Any, default: float) -> Array | None:
+            values = as_numbers(value, "An end of Linear", default).reshape(-1)
+            if len(values) not in (1, len(A)):
+                raise InputError(f"Linear's A has {len(A)} rows but an end has {len(values)}. Give one a row.")
+            return None if value is None else np.full(len(A), values)
+
+        return A, end(self.lower, -np.inf), end(self.upper, np.inf)
+
+    def __call__(self, m: Symbols) -> list[cp.Constraint]:
+        A, lower, upper = self._read(m)
+        return _between(A @ m.coef, lower, upper)
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        return _limits_between("A @ coef", *self._read(m))

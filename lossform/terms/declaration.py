@@ -1,0 +1,130 @@
+"""A model's terms, called once on the symbols of one data set and sorted by how they can be solved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+
+from lossform.errors import InputError
+from lossform.terms.constraints import Constraint, Limit
+from lossform.terms.losses import Loss
+from lossform.terms.penalties import Penalty
+from lossform.terms.program import Program
+from lossform.terms.reading import read_walls
+from lossform.terms.structure import Structure, Wall
+from lossform.terms.symbols import Symbols
+from lossform.terms.term import describe
+from lossform.terms.trees import calling, declare, text, uses, vetted
+
+
+class Terms(NamedTuple):
+    """What a model consists of."""
+
+    loss: Loss
+    penalty: Penalty | None
+    constraints: tuple[tuple[Any, Any], ...]  # (name or None, function of m)
+    intercept: bool
+
+
+class Cost(NamedTuple):
+    """One penalty: in standard form if it gives one, else as a CVXPY expression."""
+
+    what: str
+    form: Program | cp.Expression
+
+
+class Rule(NamedTuple):
+    """One CVXPY constraint: as linear limits, as walls on each residual (with |g′| there), or as it is."""
+
+    name: Any
+    source: Any  # the function that gave it
+    form: Any
+    walls: list[tuple[Wall, float]] | None = None
+
+    @property
+    def what(self) -> str:
+        shown = f"{self.form.text} of {type(self.source).__name__}" if isinstance(self.form, Limit) else text(self.form)
+        return shown if self.name is None else f"{self.name!r} ({shown})"
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    m: Symbols
+    loss: Loss
+    costs: tuple[Cost, ...]
+    rules: tuple[Rule, ...]
+
+    @classmethod
+    def of(cls, terms: Terms, m: Symbols) -> "Declaration":
+        costs = []
+        for k, penalty in terms.penalty.parts if terms.penalty else ():
+            what, program = f"the penalty {penalty!r}", penalty.program(m)
+            if program is None:
+                costs.append(Cost(what, k * cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))))
+            else:
+                costs.append(Cost(what, program if k == 1 else program.in_units(1.0, 1 / k)))
+        rules = []
+        for name, function in terms.constraints:
+            for key, form in constraints_of(name, function, m, fast=True):
+                on_rows = not isinstance(form, Limit) and uses(form, m.residuals)
+                rules.append(Rule(key, function, form, read_walls(form, m.residuals) if on_rows else None))
+        names = [rule.name for rule in rules if rule.name is not None]
+        if len(set(names)) < len(names):
+            raise InputError(f"Two constraints share a name, among {names}. Give each its own.")
+        return cls(m, terms.loss, tuple(costs), tuple(rules))
+
+    @cached_property
+    def loss_structure(self) -> Structure | None:
+        """None if the loss must go to CVXPY whole. A loss with an open scale starts as least squares."""
+        return self.loss.at_scale(float("inf")).structure(self.m.n)
+
+    @cached_property
+    def walls(self) -> Structure:
+        return Structure(walls=tuple(wall for rule in self.rules for wall, _ in rule.walls or ()))
+
+    @cached_property
+    def trees(self) -> list[tuple[str, Any]]:
+        """The penalties and constraints that CVXPY must compile, each with its description."""
+        costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
+        rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.walls]
+        return costs + [(f"the constraint {rule.what}", rule.form) for rule in rules]
+
+    def require_alike(self, purpose: str) -> None:
+        """Refuse a model with a term that tells rows apart."""
+        culprits = [what for what, tree in self.trees if uses(tree, self.m.residuals)]
+        if self.loss_structure is None:
+            culprits.insert(0, f"the loss {self.loss!r}")
+        if culprits:
+            raise InputError(
+                f"{purpose}, but {culprits[0]} needs all the rows at once. Write it as one function applied "
+                "to each residual, or use lf.fit on data in memory."
+            )
+
+
+def constraints_of(name: Any, function: Any, m: Symbols, fast: bool = False) -> list[tuple[Any, Any]]:
+    """The constraints that one function gives, each with its name or None."""
+    what = f"The constraint {describe(function)}"
+    if fast and isinstance(function, Constraint):
+        return list(_flatten(name, function.limits(m), what))
+    with calling(what):
+        given = function(m)
+    return [(key, vetted(form, what)) for key, form in _flatten(name, given, what)]
+
+
+def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
+    if isinstance(given, cp.Constraint | Limit):
+        yield name, given
+    elif isinstance(given, Mapping):
+        for key, entry in given.items():
+            yield from _flatten(key, entry, what)
+    elif isinstance(given, list | tuple | Iterator):
+        entries = list(given)
+        for i, entry in enumerate(entries):
+            yield from _flatten(f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what)
+    else:
+        raise InputError(
+            f"{what} returned {given!r}. Return CVXPY constraints on m, such as [m.coef >= 0]. "
+            "Put ready-made constraints beside the function: constraints=[lf.Simplex(), lambda m: ...]."
+        )

@@ -1,0 +1,241 @@
+"""Losses of the residual r = y − prediction. Each one's CVXPY expression is its definition."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.data.inputs import require_number
+from lossform.errors import InputError
+from lossform.terms.reading import read_loss, weighted_total
+from lossform.terms.structure import Hinge, Jet, Structure
+from lossform.terms.term import Own, Sum, Term, require_function
+from lossform.terms.trees import declare
+
+NORMAL_MAD = 0.67449  # median|r| / σ for normal errors
+
+
+class Loss(Term):
+    """The base of all losses. A subclass defines `__call__`; `structure` is optional, and saves reading it."""
+
+    def structure(self, n: int) -> Structure | None:
+        """The fast form for n rows, or None if the loss does not treat every row alike."""
+        r = cp.Variable(n, name="r")
+        return read_loss(declare(self, r, f"The loss {self!r}"), r)
+
+    def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
+        """The weighted sum over rows."""
+        return weighted_total(declare(self, r, f"The loss {self!r}"), r, weights, repr(self))
+
+    @property
+    def needs_scale(self) -> bool:
+        """Whether a parameter is to be found from the residuals."""
+        return False
+
+    def at_scale(self, median: float) -> "Loss":
+        """This loss with its open parameter set for residuals of this median size."""
+        return self
+
+    @classmethod
+    def of(cls, value: Any) -> "Loss":
+        if isinstance(value, Loss):
+            return value
+        require_function(value, "loss", "one such as lf.Huber(), or a function such as lambda r: cp.abs(r)")
+        return OwnLoss(value)
+
+    @classmethod
+    def summing(cls, parts: tuple[tuple[float, Any], ...]) -> "Loss":
+        if len(parts) > 1 and any(term.needs_scale for _, term in parts):
+            raise InputError("Huber() cannot find its own delta in a sum of losses. Give it: Huber(delta).")
+        return LossSum(parts)
+
+
+class OwnLoss(Own, Loss):
+    pass
+
+
+class LossSum(Sum, Loss):
+    def __call__(self, r: Any) -> Any:
+        values = [k * term(r) for k, term in self.terms]
+        alike = len({value.shape for value in values}) == 1
+        return sum(value if alike else cp.sum(value) for value in values)
+
+    def structure(self, n: int) -> Structure | None:
+        total = Structure()
+        for k, term in self.terms:
+            if (part := term.structure(n)) is None:
+                return None
+            total += part * k
+        return total
+
+    def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
+        return sum(k * term.total(r, weights) for k, term in self.terms)
+
+    @property
+    def needs_scale(self) -> bool:
+        return self.terms[0][1].needs_scale
+
+    def at_scale(self, median: float) -> Loss:
+        return LossSum(tuple((k, term.at_scale(median)) for k, term in self.terms))
+
+
+@dataclass(frozen=True)
+class L2(Loss):
+    """Least squares: ½r²."""
+
+    def __call__(self, r: Any) -> Any:
+        return cp.square(r) / 2
+
+    def structure(self, n: int) -> Structure:
+        return Structure((Hinge(-np.inf, np.inf, soft=1.0),))
+
+
+@dataclass(frozen=True)
+class L1(Loss):
+    """Least absolute deviations: |r|."""
+
+    def __call__(self, r: Any) -> Any:
+        return cp.abs(r)
+
+    def structure(self, n: int) -> Structure:
+        return Structure((Hinge(-1.0, 1.0),))
+
+
+@dataclass(frozen=True)
+class Huber(Loss):
+    """½r² if |r| ≤ δ, else δ(|r| − ½δ).
+
+    Without `delta`, δ = 1.345·median|r|/0.67449 at the fit's own solution: the fixed point reached from
+    least squares. If that iteration collapses to 0, the fit is the L1 fit.
+    """
+
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.delta is not None:
+            require_number(self.delta, "Huber's delta")
+
+    def __call__(self, r: Any) -> Any:
+        return cp.huber(r, self._known_delta) / 2
+
+    def structure(self, n: int) -> Structure:
+        return Structure((Hinge(-self._known_delta, self._known_delta, soft=1.0),))
+
+    @property
+    def _known_delta(self) -> float:
+        if self.delta is None:
+            raise InputError("Huber() has no delta until it is fitted. Give one, or use the fit's loss.")
+        return float(self.delta)
+
+    @property
+    def needs_scale(self) -> bool:
+        return self.delta is None
+
+    def at_scale(self, median: float) -> Loss:
+        if not self.needs_scale:
+            return self
+        return L2() if median == np.inf else Huber(1.345 * median / NORMAL_MAD) if median else L1()
+
+
+@dataclass(frozen=True)
+class Quantile(Loss):
+    """Quantile regression: max(τr, (τ − 1)r)."""
+
+    tau: float
+
+    def __post_init__(self) -> None:
+        require_number(self.tau, "Quantile's tau", 0, 1)
+
+    def __call__(self, r: Any) -> Any:
+        return cp.maximum(self.tau * r, (self.tau - 1) * r)
+
+    def structure(self, n: int) -> Structure:
+        return Structure((Hinge(float(self.tau) - 1, float(self.tau)),))
+
+
+@dataclass(frozen=True)
+class Expectile(Loss):
+    """Asymmetric least squares: |τ − 1[r < 0]|·r²."""
+
+    tau: float
+
+    def __post_init__(self) -> None:
+        require_number(self.tau, "Expectile's tau", 0, 1)
+
+    def __call__(self, r: Any) -> Any:
+        return self.tau * cp.square(cp.pos(r)) + (1 - self.tau) * cp.square(cp.neg(r))
+
+    def structure(self, n: int) -> Structure:
+        tau = float(self.tau)
+        return Structure((Hinge(0.0, np.inf, soft=0.5 / tau), Hinge(-np.inf, 0.0, soft=0.5 / (1 - tau))))
+
+
+@dataclass(frozen=True)
+class EpsilonInsensitive(Loss):
+    """The loss of support vector regression: max(|r| − ε, 0)."""
+
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        require_number(self.epsilon, "EpsilonInsensitive's epsilon", ends="[)")
+
+    def __call__(self, r: Any) -> Any:
+        return cp.pos(cp.abs(r) - self.epsilon)
+
+    def structure(self, n: int) -> Structure:
+        return Structure((Hinge(0.0, 1.0, float(self.epsilon)), Hinge(-1.0, 0.0, -float(self.epsilon))))
+
+
+@dataclass(frozen=True)
+class LogCosh(Loss):
+    """A smooth Huber loss: s²·log cosh(r/s)."""
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        require_number(self.scale, "LogCosh's scale")
+
+    def __call__(self, r: Any) -> Any:
+        s = self.scale
+        return s**2 * (cp.logistic(2 * r / s) - r / s - np.log(2))
+
+    def structure(self, n: int) -> Structure:
+        return Structure(curves=((1.0, self._jet),), cusps=(0.0,))
+
+    def _jet(self, r: Array) -> Jet:
+        s = float(self.scale)
+        x, tanh = np.abs(r / s), np.tanh(r / s)
+        log_cosh = np.where(x < 1, np.log1p(-(tanh**2)) / -2, x - np.log1p(np.abs(tanh)))
+        return s**2 * log_cosh, s * tanh, 1 - tanh**2
+
+
+@dataclass(frozen=True)
+class LInf(Loss):
+    """Minimax fitting: max|r|. Weights multiply r."""
+
+    def __call__(self, r: Any) -> Any:
+        return cp.max(cp.abs(r))
+
+    def structure(self, n: int) -> Structure:
+        return Structure(peak=1.0)
+
+
+@dataclass(frozen=True)
+class SmoothLInf(Loss):
+    """A smooth maximum: t·log Σ(e^{r/t} + e^{−r/t}). Weights multiply r."""
+
+    temperature: float
+
+    def __post_init__(self) -> None:
+        require_number(self.temperature, "SmoothLInf's temperature")
+
+    def __call__(self, r: Any) -> Any:
+        return self.temperature * cp.log_sum_exp(cp.hstack([r, -r]) / self.temperature)
+
+    def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
+        return self(r if weights is None else cp.multiply(weights, r)[np.flatnonzero(weights)])
+
+    def structure(self, n: int) -> Structure:
+        return Structure(smooth_peaks=((1.0, float(self.temperature)),))

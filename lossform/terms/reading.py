@@ -1,0 +1,199 @@
+"""Reading the structure of a user's loss or residual constraint from its expression tree."""
+
+from functools import partial
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.constraints import Inequality
+
+from lossform.data.arrays import Array
+from lossform.errors import InputError
+from lossform.terms.jets import Formula, Unreadable, formula
+from lossform.terms.structure import Hinge, Jet, Structure, Wall
+from lossform.terms.trees import substitute
+
+TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
+
+
+def split(node: Any, r: cp.Variable, k: float = 1.0) -> list[tuple[float, str, Any]]:
+    """A scalar as Σ factor·how(expression), where `how` is "sum", "max", "constant" or "other"."""
+    kind, args = type(node).__name__.removesuffix("Approx"), node.args
+    if node.is_constant():
+        return [(k, "constant", node)]
+    if kind == "AddExpression":
+        return [part for arg in args for part in split(arg, r, k)]
+    if kind == "NegExpression":
+        return split(args[0], r, -k)
+    if kind in ("multiply", "DivExpression") and args[1].is_constant():
+        return split(args[0], r, k * float(args[1].value) ** (1 if kind == "multiply" else -1))
+    if kind == "multiply" and args[0].is_constant():
+        return split(args[1], r, k * float(args[0].value))
+    if kind == "Power" and type(args[0]).__name__.startswith("Pnorm") and args[0].p == node.p.value > 1:
+        kind, args = "power of norm", args[0].args
+    if args and args[0].shape == r.shape:
+        x = args[0]
+        if kind == "Sum":
+            return [(k, "sum", x)]
+        if kind == "norm1":
+            return [(k, "sum", cp.abs(x))]
+        if kind == "power of norm":
+            return [(k, "sum", cp.power(cp.abs(x), node.p.value))]
+        if kind == "quad_over_lin" and args[1].is_constant():
+            return [(k / float(args[1].value), "sum", cp.square(x))]
+        if kind in ("max", "norm_inf", "min"):
+            return [(-k, "max", -x) if kind == "min" else (k, "max", x if kind == "max" else cp.abs(x))]
+    return [(k, "other", node)]
+
+
+def _loss_parts(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
+    if expression.shape in (r.shape, (r.size, 1)):
+        return [(1.0, "sum", expression if expression.ndim == 1 else cp.vec(expression, order="F"))]
+    return [(1.0, "other", cp.sum(expression))] if expression.shape else split(expression, r)
+
+
+def weighted_total(expression: Any, r: cp.Variable, weights: Array | None, name: str) -> Any:
+    """The loss summed over rows. Weights multiply each row's loss, or r itself in a maximum of |r|."""
+    if weights is None:
+        return cp.sum(expression) if expression.shape else expression
+    total = 0
+    for k, how, part in _loss_parts(expression, r):
+        if how == "sum":
+            total += weights @ (k * part)
+        elif how == "max" and _peak(part, r):
+            total += k * cp.max(substitute(part, {r.id: cp.multiply(weights, r)}))
+        elif how == "constant":
+            total += k * part
+        else:
+            raise InputError(
+                f"The loss {name} is not a sum over rows, so weights have no meaning for it. "
+                "Return one value for each row, or drop the weights and put them in the function."
+            )
+    return total
+
+
+def read_loss(expression: Any, r: cp.Variable) -> Structure | None:
+    """The structure of a loss that treats every row alike; else None."""
+    total = Structure()
+    try:
+        for k, how, part in _loss_parts(expression, r):
+            if how == "sum":
+                total += _row_structure(formula(k * part, r))
+            elif how == "max" and (peak := _peak(part, r)):
+                total += Structure(peak=k * peak)
+            elif how == "constant":
+                total += Structure(offset=k * float(part.value))
+            else:
+                return None
+    except Unreadable:
+        return None
+    return total
+
+
+def read_walls(constraint: Any, r: cp.Variable) -> list[tuple[Wall, float]] | None:
+    """For g(r) ≤ 0 on every row: the ends of the interval that g allows, with |g′| at each. Else None."""
+    if not isinstance(constraint, Inequality):
+        return None
+    g = constraint.expr
+    if not g.shape:
+        parts = split(g, r)
+        if sorted(how for _, how, _ in parts if how != "constant") != ["max"]:
+            return None
+        g = sum(k * part for k, _, part in parts)
+    try:
+        excess = formula(g, r)
+        left, right = _switches(excess, signed=True)
+    except Unreadable:
+        return None
+    walls = []
+    for inside, outside in (*zip(left, right, strict=True), *zip(right, left, strict=True)):
+        value, slope, _ = _evaluate(excess, np.array([inside, outside]))
+        if value[0] <= 0 < value[1]:
+            at = float(inside) if abs(inside) > TINY else 0.0
+            walls.append((Wall(np.sign(outside - inside), at), abs(float(slope[1]))))
+    return walls if walls and all(slope > TINY**0.5 for _, slope in walls) else None
+
+
+def _peak(part: Any, r: cp.Variable) -> float:
+    """k if the expression is k·|r|, else 0."""
+    try:
+        structure = _row_structure(formula(part, r))
+    except Unreadable:
+        return 0.0
+    k = structure.hinges[0].hi if structure.hinges else 0.0
+    return k if structure == Structure((Hinge(-k, k),)) else 0.0
+
+
+def _evaluate(f: Formula, r: Array) -> list[Array]:
+    with np.errstate(all="ignore"):
+        return [part + np.zeros(len(r)) for part in f(r)]
+
+
+def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
+    """The floats just left and right of each place where some atom changes branch, and of 0.
+
+    Positive floats are ordered as their bit patterns are, so a search on the bits ends at neighbours.
+    """
+    ends = np.array([TINY, HUGE]).view(np.int64)
+    low, high, sign = np.full(2, ends[0]), np.full(2, ends[1]), np.array([-1.0, 1.0])
+    while len(low) and (high - low).max() > 1:
+        step = (high - low + 127) // 128
+        bits = np.minimum(low[:, None] + step[:, None] * np.arange(129), high[:, None])
+        marks: list[Any] = []
+        with np.errstate(all="ignore"):
+            value = f(bits.view(float) * sign[:, None], marks)[0]
+        changed = np.zeros((len(low), 128), dtype=bool)
+        for mark in [*marks, value > 0] if signed else marks:
+            if np.ndim(mark):
+                changed |= mark[:, 1:] != mark[:, :-1]
+        line, place = np.nonzero(changed)
+        low, high, sign = bits[line, place], bits[line, place + 1], sign[line]
+        if len(low) > 1000:
+            raise Unreadable
+    a, b = low.view(float) * sign, high.view(float) * sign
+    left, right = np.sort(np.append(np.minimum(a, b), -TINY)), np.sort(np.append(np.maximum(a, b), TINY))
+    apart = left[1:] - right[:-1] > 1e-13 * np.abs(left[1:])  # rounding can switch a branch to and fro
+    return left[np.append(True, apart)], right[np.append(apart, True)]
+
+
+def _row_structure(f: Formula) -> Structure:
+    left, right = _switches(f)
+    zero = int(np.searchsorted(left, 0.0)) - 1
+    knots = np.where(np.arange(len(left)) < zero, right, left)
+    knots[zero] = 0.0
+    below, above = _evaluate(f, left)[1], _evaluate(f, right)[1]
+    # A jump in the slope is a kink unless the curvature nearby explains it.
+    reach = np.where(knots == 0, TINY**0.5, 1e-3 * np.abs(knots))
+    nearby = _evaluate(f, right + reach)[1] - _evaluate(f, left - reach)[1]
+    jumps = np.where(above - below > 1e-4 * nearby + 1e-14 * np.abs(above), above - below, 0.0)
+    kinks = [
+        Hinge(*((0.0, jump) if knot > 0 else (-jump, 0.0)), knot)
+        for knot, jump in zip(knots.tolist(), jumps.tolist(), strict=True)
+        if jump and knot
+    ]
+    if jumps[zero]:
+        kinks.append(Hinge(float(below[zero]), float(above[zero])))
+    if f.degree > 2:
+        curve = partial(_without_kinks, f, tuple(kinks))
+        return Structure(tuple(kinks), ((1.0, curve),), tuple(knots.tolist()))
+
+    # Piecewise quadratic: each curved piece is a soft hinge, whose slope starts at 0 on the side of r = 0.
+    edges = np.concatenate([[-np.inf], knots, [np.inf]])
+    inside = np.concatenate([[2 * left[0] - 1], (right[:-1] + left[1:]) / 2, [2 * right[-1] + 1]])
+    curvatures = _evaluate(f, inside)[2]
+    first = np.flatnonzero(np.append(True, curvatures[1:] != curvatures[:-1]))
+    pieces = zip(edges[first].tolist(), [*edges[first[1:]].tolist(), np.inf], curvatures[first].tolist(), strict=True)
+    bends = []
+    for a, b, h in pieces:
+        knot = min(max(a, 0.0), b)
+        bends += [Hinge(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
+    value, slope, _ = _evaluate(f, np.zeros(1))
+    return Structure((*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
+
+
+def _without_kinks(f: Formula, kinks: tuple[Hinge, ...], r: Array) -> Jet:
+    value, slope, curvature = f(r)
+    for kink in kinks:
+        u = kink.slope(r)
+        value, slope = value - u * (r - kink.knot), slope - u
+    return value, slope, curvature

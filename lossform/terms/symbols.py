@@ -1,0 +1,42 @@
+"""`m`, the symbolic fit that penalties and constraints are written on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cvxpy as cp
+from scipy import sparse
+
+from lossform.data.inputs import column_number, read_new
+from lossform.data.rows import Names
+
+
+@dataclass(frozen=True, eq=False)
+class Symbols:
+    """The symbolic twin of `Fit`, in the user's units. Its CVXPY variables are made on first use."""
+
+    n: int
+    p: int
+    names: Names
+    has_intercept: bool
+
+    @cached_property
+    def coef(self) -> cp.Variable:
+        return cp.Variable(self.p, name="coef")
+
+    @cached_property
+    def intercept(self) -> cp.Expression:
+        return cp.Variable(name="intercept") if self.has_intercept else cp.Constant(0.0)
+
+    @cached_property
+    def residuals(self) -> cp.Variable:
+        """y − prediction, for all rows in the user's order."""
+        return cp.Variable(self.n, name="residuals")
+
+    def predict(self, X: Any) -> cp.Expression:
+        return sparse.csr_array(read_new(X, self.p, self.names)) @ self.coef + self.intercept
+
+    def __getitem__(self, column: Any) -> cp.Expression:
+        if isinstance(column, list | tuple):
+            return self.coef[[column_number(name, self.p, self.names) for name in column]]
+        return self.coef[column_number(column, self.p, self.names)]

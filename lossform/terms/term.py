@@ -1,0 +1,87 @@
+"""What losses and penalties share: sums, positive multiples, and the user's own functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from lossform.data.inputs import require_number
+from lossform.errors import InputError
+
+
+class Term:
+    """A convex function, declared by the CVXPY expression that calling it gives."""
+
+    __array_ufunc__ = None  # so that a NumPy number times a term is a term
+
+    def __call__(self, argument: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        """A term of this family, from such a term or a plain function."""
+        raise NotImplementedError
+
+    @classmethod
+    def summing(cls, parts: tuple[tuple[float, Any], ...]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> tuple[tuple[float, Any], ...]:
+        """The (factor, term) pairs that add up to this term."""
+        return ((1.0, self),)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, Real) and other == 0:  # where sum() starts
+            return self
+        return self.summing(self.parts + self.of(other).parts)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: float) -> Any:
+        k = require_number(factor, f"The multiple of {self!r}")
+        return self.summing(tuple((k * old, term) for old, term in self.parts))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> Any:
+        return self * (1 / require_number(divisor, f"The divisor of {self!r}"))
+
+
+@dataclass(frozen=True, repr=False)
+class Sum:
+    """Mixed into a family's base class: a sum of its terms."""
+
+    terms: tuple[tuple[float, Any], ...]
+
+    @property
+    def parts(self) -> tuple[tuple[float, Any], ...]:
+        return self.terms
+
+    def __repr__(self) -> str:
+        return " + ".join(repr(term) if k == 1 else f"{k:g} * {term!r}" for k, term in self.terms)
+
+
+@dataclass(frozen=True, repr=False)
+class Own:
+    """Mixed into a family's base class: the user's own function."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, argument: Any) -> Any:
+        return self.function(argument)
+
+    def __repr__(self) -> str:
+        return describe(self.function)
+
+
+def describe(function: Any) -> str:
+    return getattr(function, "__name__", None) or repr(function)
+
+
+def require_function(value: Any, what: str, example: str) -> None:
+    """Refuse anything but a plain function, where a built-in term of the right family was not given."""
+    if isinstance(value, type):
+        raise InputError(f"The {what} is the class {value.__name__}. Call it: {value.__name__}(...).")
+    if not callable(value) or isinstance(value, Term):
+        raise InputError(f"{value!r} is not a {what}. Give {example}.")
