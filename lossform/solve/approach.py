@@ -9,7 +9,7 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.data.survey import is_small
-from lossform.solve.loop import Progress, Stalled, band_rows, band_width, settle, solve_small
+from lossform.solve.loop import Focus, Progress, Stalled, band_rows, band_width, settle, solve_small
 from lossform.solve.view import Duals, Gauge, Task, View, with_structure
 
 
@@ -40,7 +40,7 @@ def first_guess(task: Task) -> tuple[Array, Duals]:
 
 def can_glide(task: Task) -> bool:
     rows, structure = task.survey.rows, task.structure
-    if not (task.settings.reduce and structure.additive) or structure.quadratic or is_small(rows):
+    if not task.settings.reduce or structure.smooth_peaks or structure.quadratic or is_small(rows):
         return False
     return structure.kinked or rows.n * (rows.p + 10) > 1e5
 
@@ -48,7 +48,8 @@ def can_glide(task: Task) -> bool:
 def _from_sample(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals]:
     coarse = task.on_sample()
     if can_glide(coarse):
-        return glide(coarse, *_from_sample(coarse, x, duals))[:2]
+        x, duals, _ = glide(coarse, *_from_sample(coarse, x, duals))
+        return x, Duals(duals.side)
     try:
         view = settle(coarse, x, duals)
     except Stalled as stall:
@@ -76,38 +77,51 @@ def glide(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals, View | None
     structure, settings, d = task.structure, task.settings, len(task.frame.T)
     finishes = settings.is_native and not structure.kinked
     quick = task if finishes else replace(task, settings=settings._replace(solver="auto", options={}, rough=True))
-    H = _smoothed_hessian(task, x[:d])
-    k, zero = len(H), np.zeros_like(H)
-    view = View(quick, x, duals, hessian=zero)
+    H, focus = _smoothed_hessian(task, x[:d]), Focus(quick)
+    view = focus.glance(x, duals)
     if view.overshot:
         return x, duals, None
-    near = band_width(task, x[:d], structure.breaks, band_rows(task))
-    if settings.rough:  # the sample's own error is larger than this
-        near = max(near, view.gauge.scale * np.sqrt(k / task.survey.rows.n))
     progress = Progress(view)
-    for _ in range(30 if finishes else 8):
+    for _ in range(30 if finishes or not structure.additive else 10):
         step = solve_small(view, progress, H)
         if step is None or settings.seconds_left < 0:
             break
-        x, s = task.frame.moved(view.x, step.z, step.duals.side), step.z[:k]
-        if (settings.rough or not finishes) and np.sqrt(s @ s) <= 1.5 * near:
+        x, s = task.frame.moved(view.x, step.z, step.duals.side), step.z[: len(H)]
+        length = np.sqrt(s @ s)
+        if (settings.rough or not finishes) and length <= _near_enough(view) and (structure.additive or (progress.solves and not view.fresh)):
             return x, step.duals, None
-        trial = View(quick, x, step.duals, hessian=zero)
+        trial = focus.glance(x, step.duals, view)
         if trial.overshot:
             break
         if finishes and trial.passes:
             return x, step.duals, trial
-        change, Hs = trial.gradient - view.gradient, H @ s
-        if change @ s > 0.1 * (s @ Hs):
-            H = H + np.outer(change, change) / (change @ s) - np.outer(Hs, Hs) / (s @ Hs)
-        elif s @ Hs > 0:
-            H = H - 0.9 * np.outer(Hs, Hs) / (s @ Hs)
-        worse = change @ s > 2 * (s @ Hs) and view.violation <= settings.tol
-        progress.slow += trial.gap > 0.7 * view.gap
+        change = trial.gradient - view.gradient
+        worse = change @ s > 2 * (s @ H @ s) and view.violation <= settings.tol and not trial.fresh
+        H = _smoothed_hessian(task, x[:d]) if length > view.gauge.scale and not worse else _bfgs(H, s, change)
+        progress.solves += 1
+        progress.slow += trial.gap > 0.7 * view.gap and not trial.fresh and not structure.kinked
         view = view if worse else trial
         if progress.slow > 3:
             break
     return view.x, view.duals, None
+
+
+def _near_enough(view: View) -> float:
+    """A step shorter than this leaves an error that the band covers, or that is below the sample's own."""
+    task = view.task
+    if "band" not in task.memo or not task.structure.additive:
+        task.memo["band"] = band_width(task, view.theta, task.structure.breaks, band_rows(task))
+    sampling = view.gauge.scale * np.sqrt(len(view.gradient) / task.survey.rows.n)
+    return 1.5 * max(task.memo["band"], sampling)
+
+
+def _bfgs(H: Array, s: Array, change: Array) -> Array:
+    """The update for a step s and the gradient's change, damped so that H stays positive definite."""
+    Hs = H @ s
+    if not s @ Hs > 0:
+        return H
+    change = change if change @ s > 0.1 * (s @ Hs) else 0.1 * Hs
+    return H + np.outer(change, change) / (change @ s) - np.outer(Hs, Hs) / (s @ Hs)
 
 
 def _smoothed_hessian(task: Task, theta: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -112,6 +113,15 @@ class Focus:
         self.count, self.cusps, self.uneven = 3 * self.count, True, True
         return more and not (self.task.structure.quadratic and self.task.structure.additive)
 
+    def glance(self, x: Array, duals: Duals, last: View | None = None) -> View:
+        """A pass for the gradient alone. Only the rows at the walls are kept."""
+        zero = np.zeros((self.task.frame.T.shape[1],) * 2)
+        return View(self.task, x, duals, hessian=zero, **self._carried(duals, last))
+
+    def _carried(self, duals: Duals, last: View | None) -> dict[str, Any]:
+        pinned = last.keys if last else duals.keys[duals.rows != 0]
+        return {"pinned": np.sort(pinned), "worst": self.worst, "stride": max(self.task.survey.rows.n // self.worst, 1)}
+
     def look(self, x: Array, duals: Duals, last: View | None = None, crossings: bool = False) -> View:
         task, n = self.task, self.task.survey.rows.n
         cusps = self.cusps and bool(task.structure.curves)
@@ -120,12 +130,11 @@ class Focus:
         theta = x[: task.survey.rows.p + 1]
         probe = task.survey.shape.probe if self.uneven else None
         points = task.structure.breaks + (task.structure.cusps if cusps else ())
-        pinned = np.sort(last.keys) if last else duals.keys[:0]
+        carried = self._carried(duals, last)
         return View(
-            task, x, duals, cusps=cusps, probe=probe, pinned=pinned,
+            task, x, duals, cusps=cusps, probe=probe, **carried,
             band=band_width(task, theta, points, self.count / (4 if crossings else 1), probe),
-            previous=last.theta if last and crossings else None, limit=self.count + len(pinned) / 2,
-            worst=self.worst, stride=max(n // self.worst, 1),
+            previous=last.theta if last and crossings else None, limit=self.count + len(carried["pinned"]) / 2,
         )  # fmt: skip
 
 

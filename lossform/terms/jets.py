@@ -99,7 +99,7 @@ def _divide(marks: Marks, x: Jet, k: Jet) -> Jet:
 
 def _abs(marks: Marks, x: Jet) -> Jet:
     _mark(marks, lambda: x[0] > 0)
-    sign = np.copysign(1.0, x[0])
+    sign = (x[0] > 0) * 2.0 - 1.0
     return np.abs(x[0]), sign * x[1], sign * x[2] if np.any(x[2]) else 0.0
 
 

@@ -188,7 +188,11 @@ def _row_structure(f: Formula) -> Structure:
         knot = min(max(a, 0.0), b)
         bends += [Hinge(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
     value, slope, _ = _evaluate(f, np.zeros(1))
-    return Structure((*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
+    structure = Structure((*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
+    expected = _evaluate(f, inside)[1]
+    if not np.allclose(structure.derivatives(inside, 0.0)[0], expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()):
+        raise Unreadable  # the certificate trusts this structure, so it must be the user's function
+    return structure
 
 
 def _without_kinks(f: Formula, kinks: tuple[Hinge, ...], r: Array) -> Jet:

@@ -1,0 +1,21 @@
+"""Print the benchmark tables: python benchmarks/run.py [TABLE [TEXT]]
+
+Without arguments, all tables. TEXT picks the rows whose names contain it.
+"""
+
+import sys
+
+import convex
+from harness import print_table
+
+TABLES = {
+    "core": convex.core,
+    "shapes": convex.shapes,
+    "tables": convex.tables,
+    "memory": convex.memory,
+}
+
+for name in sys.argv[1:2] or TABLES:
+    print(f"\n## {name}\n")
+    if (cases := TABLES[name]()) is not None:
+        print_table(cases, *sys.argv[2:])
