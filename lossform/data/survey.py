@@ -25,6 +25,14 @@ class Shape:
     root: Array
     spread: Array  # of each column of X about its mean (about 0 without an intercept); 1 if it has none
     inflation: float  # the condition number, squared, roughly
+    constant: int = 0  # the last so many null directions are each one constant column
+
+    def rescaled(self, factors: Array) -> "Shape":
+        """With the constant columns' directions this much longer."""
+        null, root = self.null.copy(), self.root.copy()
+        null[:, -self.constant :] *= factors
+        root[-self.constant :] /= factors[:, None]
+        return replace(self, null=null, root=root)
 
     def unidentified(self, held: Array) -> Array:
         """The columns of X whose coefficients the data leaves open, if something else settles those `held`."""
@@ -178,8 +186,10 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     spread = np.linalg.norm(X, axis=0)
     constant = spread <= EPS * magnitude
     X[:, constant], spread[constant] = 0.0, np.where(magnitude > 0, magnitude, 1.0)[constant]
-    _, values, Vt = np.linalg.svd(np.linalg.qr(X / spread, mode="r"))
-    values = np.pad(values, (0, p - len(values)))
+    varying = np.flatnonzero(~constant)
+    _, found, turn = np.linalg.svd(np.linalg.qr((X / spread)[:, varying], mode="r"))
+    values, Vt = np.pad(found, (0, p - len(found))), np.zeros((p, p))
+    Vt[: len(varying), varying], Vt[len(varying) :, constant] = turn, np.eye(p - len(varying))
     # A direction is null if the rounding of the stored values can explain what it holds.
     real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 8 * values[0])
     order = np.argsort(~real, kind="stable")
@@ -189,7 +199,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
     first = 0 if intercept else 1
     inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
-    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation)
+    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum()))
 
 
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:

@@ -48,9 +48,14 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0) -> Errors
     """
     if not len(u):
         return Errors(u, u, program.c)
-    sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) / size
-    v = project(program, (u + sigma * program.b) / (1 + sigma * program.soft))
-    return Errors(v, (v - u) / sigma, program.c - v @ program.A)
+    sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull)
+    if program.cones:  # or σb would vanish in the rounding of u
+        sigma = program.by_cone(np.maximum(sigma, 1e-4 * np.abs(u)))
+    sigma /= size
+    x = (u + sigma * program.b) / (1 + sigma * program.soft)
+    v = project(program, x)
+    primal = np.where(v == x, (program.b - program.soft * u) / (1 + sigma * program.soft), (v - u) / sigma)
+    return Errors(v, primal, program.c - v @ program.A)
 
 
 def infeasibility(program: Program) -> Array:

@@ -16,7 +16,7 @@ from lossform.data.rows import Block
 from lossform.errors import InputError
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import rewrite, substitute, uses
+from lossform.terms.trees import rewrite, substitute
 
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
 
@@ -26,24 +26,49 @@ class Compiled:
     """The program's variables are θ, then the user's own, then CVXPY's."""
 
     program: Program
-    m: Symbols
-    cost: Any
-    own: list[tuple[cp.Variable, slice]]
+    x: cp.Variable
+    cost: Any  # written on x and the twins, as are the constraints
+    curved: list[Any]  # the inequalities that are not affine
+    own: list[tuple[str, cp.Variable, slice]]  # name, twin and place in x
     readers: list[list[tuple[Matrix, tuple[int, ...]]]]  # for each constraint, u ↦ each part of its dual
+    constant: float
 
     def variables(self, x: Array) -> dict[str, Any]:
         x = x.copy()
         x[self.program.integer] = x[self.program.integer].round()
-        return {var.name(): x[place].reshape(var.shape, order="F")[()] for var, place in self.own}
+        return {name: x[place].reshape(twin.shape, order="F")[()] for name, twin, place in self.own}
 
-    def value(self, x: Array, residuals: Any) -> float:
+    def _evaluate(self, trees: list[Any], x: Array) -> list[Any]:
+        self.x.save_value(np.resize(x, self.x.size))
+        for (_, twin, _), value in zip(self.own, self.variables(x).values(), strict=True):
+            twin.save_value(np.asarray(value))
+        return [tree.value for tree in trees]
+
+    def _jitter(self, trees: list[Any], x: Array, values: list[Any]) -> list[Any]:
+        """How far the values move when x does by a billionth."""
+        shakes = np.random.default_rng(0).uniform(-1e-9, 1e-9, (2, len(x)))
+        moved = [self._evaluate(trees, x + x * shake) for shake in shakes]
+        return [np.nan_to_num(np.abs(a - value) + np.abs(b - value)) for value, a, b in zip(values, *moved, strict=True)]
+
+    def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
-        m, values = self.m, self.variables(x)
-        known = {m.coef.id: x[1 : m.p + 1]} | {var.id: values[var.name()] for var, _ in self.own}
-        known |= {m.intercept.id: x[0]} if m.has_intercept else {}
-        known |= {m.residuals.id: residuals} if uses(self.cost, m.residuals) else {}
-        value = float(substitute(self.cost, {key: cp.Constant(entry) for key, entry in known.items()}).value)
-        return value if np.isfinite(value) else self.program.value(x)  # rounding can leave a domain
+        value = float(self._evaluate([self.cost], x)[0])
+        return value if np.isfinite(value) else self.program.value(x) + self.constant  # rounding can leave a domain
+
+    def understatement(self, x: Array) -> float:
+        """By how much the cost exceeds what the program takes it to be."""
+        if self.cost.is_affine():
+            return 0.0
+        value = self.value(x)
+        rounding = 1e-5 * self._jitter([self.cost], x, [value])[0] + 1e-14 * (abs(self.constant) + np.abs(self.program.c) @ np.abs(x))
+        return max(value - self.program.value(x) - self.constant - rounding, 0.0)
+
+    def violation(self, x: Array) -> float:
+        sides = [side for constraint in self.curved for side in constraint.args]
+        values = self._evaluate(sides, x)
+        sizes = [np.abs(value) + 1e7 * jitter for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)]
+        excess = [(values[i] - values[i + 1]) / (sizes[i] + sizes[i + 1] + 1e-300) for i in range(0, len(sides), 2)]
+        return float(max((np.nan_to_num(part).max() for part in excess), default=0.0))
 
     def duals(self, u: Array) -> list[Any]:
         parts = [[(u @ E).reshape(shape, order="F")[()] for E, shape in reader] for reader in self.readers]
@@ -80,7 +105,7 @@ def compile_terms(
     for var in own:  # a twin keeps the attributes, and leaves the user's variable alone
         replacements[var.id] = twin = _continuous_twin(var)
         slot, place = take(var.shape)
-        places.append(place)
+        places.append((var.name(), twin, place))
         links.append(twin == slot)
         for index in (var.integer_idx, var.boolean_idx):
             if len(index):
@@ -89,8 +114,10 @@ def compile_terms(
                 links += [x[flat] >= 0, x[flat] <= 1] if index is var.boolean_idx else []
     points = [np.pad(theta, (0, x.size - len(theta))) for theta in typical]
 
+    cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
+
     def prepare(tree: Any) -> Any:
-        return rewrite(substitute(tree, replacements), lambda node: _normalised(node, x, points))
+        return rewrite(tree, lambda node: _normalised(node, x, points))
 
     marked, markers = [], []
     for constraint in map(prepare, constraints):
@@ -104,7 +131,7 @@ def compile_terms(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            data = problem.get_problem_data("SCS")[0]
+            data, _, inverse = problem.get_problem_data("SCS")
         except cp.SolverError as error:
             raise InputError(f"The model has a term that is not a convex cone constraint. Rewrite it. {error}") from None
     first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
@@ -115,7 +142,8 @@ def compile_terms(
     ]
     program = _program(data, A, columns, len(columns) - m.p <= DENSE_VARIABLES)
     program = program._replace(integer=np.array(integer, dtype=np.intp), grain=np.ones(len(integer)))
-    return Compiled(program, m, cost, list(zip(own, places, strict=True)), readers)
+    curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
+    return Compiled(program, x, cost, curved, places, readers, float(inverse[-1]["offset"]))
 
 
 def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:

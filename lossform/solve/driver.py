@@ -14,8 +14,9 @@ from lossform.result import Effort, Fit
 from lossform.solve.approach import first_guess, minimise
 from lossform.solve.explain import explain_infeasible, explain_unbounded, explain_unsupported
 from lossform.solve.fold import PART, first_wall
-from lossform.solve.frame import Frame, singles, snap
-from lossform.solve.loop import Stalled, better
+from lossform.solve.frame import Frame
+from lossform.solve.snapping import Snapper
+from lossform.solve.loop import Stalled, rank
 from lossform.solve.request import Settings, Unsupported
 from lossform.solve.scale import minimise_at_own_scale
 from lossform.solve.side import Side
@@ -54,34 +55,20 @@ def _raises(error: type[Exception], declared: Declaration, survey: Survey, setti
 
 def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: Array | None) -> tuple[View, Loss, str]:
     """Try each way to pose the problem until one passes the check, which depends on none of them."""
-    effort, best = Effort(), None
-    for task in _tasks(declared, survey, settings, effort):
-        loss, (x, duals) = declared.loss, first_guess(task)
-        warm = start is not None and best is None
-        if warm:
-            x[: len(start)] = start
-            x[0] -= survey.origin[0] - survey.origin[1:] @ start[1:]
-        tried = [np.inf]
-
-        def structure_at(s: float, tried: list[float] = tried) -> Structure:
-            tried.append(s)
-            return declared.loss.at_scale(s).structure(declared.m.n) + declared.walls
-
-        try:
-            if loss.needs_scale:
-                view, scale = minimise_at_own_scale(task, structure_at, x, duals)
-                loss = loss.at_scale(scale)
-            else:
-                view = minimise(task, x, duals, warm)
-            return view, loss, "unchecked" if len(view.program.integer) else "optimal"
-        except Stalled as stall:
-            if best is None or better(stall.view, best[0]) is stall.view:
-                best = stall.view, loss.at_scale(tried[-1])
-        if settings.seconds_left < 0:
-            return *best, "time_limit"
-        if settings.options:
+    effort, failed = Effort(), []
+    for task in _tasks(declared, survey, settings, effort, failed):
+        view, loss, solved = _attempt(task, declared, None if failed else start)
+        if len(task.frame.program.integer) and solved:
+            return view, loss, "unchecked"
+        view.check_expressions()
+        if solved and view.passes:
+            return view, loss, "optimal"
+        failed.append((view, loss))
+        if settings.seconds_left < 0 or settings.options:
             break
-    assert best is not None
+    best = min(failed, key=lambda attempt: rank(attempt[0]))
+    if settings.seconds_left < 0:
+        return *best, "time_limit"
     remedy = "Try another solver or a larger tol" if settings.solver == "auto" else 'Use solver="auto"'
     raise NotConverged(
         f"{settings.solver} did not reach tol={settings.tol:g}: the best point has gap {best[0].gap:.1e} and "
@@ -91,40 +78,67 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
     )
 
 
-def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort) -> Iterator[Task]:
-    """First in the data's own units. Then with the coefficients' units capped lower and lower, for penalties
-    and constraints that hold them far below those. Last, a loss that defeats Newton's method goes to CVXPY."""
-    rows, spread, given = survey.rows, survey.levels[1], declared.loss_structure
+def _attempt(task: Task, declared: Declaration, start: Array | None) -> tuple[View, Loss, bool]:
+    (x, duals), origin, tried = first_guess(task), task.survey.origin, [np.inf]
+    if start is not None:
+        x[: len(start)] = start
+        x[0] -= origin[0] - origin[1:] @ start[1:]
+
+    def structure_at(s: float) -> Structure:
+        tried.append(s)
+        return declared.loss.at_scale(s).structure(declared.m.n) + declared.walls
+
+    try:
+        if declared.loss.needs_scale:
+            view = minimise_at_own_scale(task, structure_at, x, duals)[0]
+        else:
+            view = minimise(task, x, duals, warm=start is not None)
+    except Stalled as stall:
+        return stall.view, declared.loss.at_scale(tried[-1]), False
+    return view, declared.loss.at_scale(tried[-1]), True
+
+
+def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort, failed: list[tuple[View, Loss]]) -> Iterator[Task]:
+    """First in the data's own units. Then with the user's expressions scaled for the point just found. Then
+    with the coefficients' units capped lower and lower, for terms that hold them far below the data's.
+    Last, a loss that defeats Newton's method goes to CVXPY whole."""
+    rows, given = survey.rows, declared.loss_structure
     out = None if rows.lazy else Residuals(np.empty(rows.n))
 
-    def task(cap: float, whole: bool) -> Task:
-        structure = declared.walls if whole or given is None else given + declared.walls if declared.walls.walls else given
-        reach = np.minimum(spread / survey.shape.spread, cap)
-        side = Side.of(declared, survey, reach, whole)
-        how = settings
+    def task(whole: bool, cap: float = np.inf, near: Array | None = None) -> Task:
+        structure = declared.walls if whole or given is None else given + declared.walls if declared.rules else given
+        side, how = Side.of(declared, survey, cap, whole, near), settings
         if len(side.program.integer):  # one solve must do, since no check can follow it
             if structure.curved:
-                return task(cap, True)
+                return task(True)
             how = settings._replace(reduce=False)
-        frame = Frame.of(survey, side, reach, cap, typical_slope(structure, survey, spread) if side.parts else 0.0)
-        return Task(survey, structure, frame, how, effort, out)
+        pull = typical_slope(structure, survey, survey.levels[1]) if side.parts else 0.0
+        return Task(survey, structure, Frame.of(survey, side, cap, pull), how, effort, out)
 
     whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
-    yield (first := task(np.inf, whole))
-    if first.frame.side.parts and not len(first.frame.program.integer):
+    yield (first := task(whole))
+    side = first.frame.side
+    if side.parts and not len(side.program.integer):
+        for _ in range(2 * bool(side.compiled and side.program.cones)):
+            yield task(whole, near=side.to_user(failed[-1][0].theta))
         for cap in _caps(first):
-            yield task(cap, whole)
+            yield task(whole, cap)
     if not whole and first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
-        yield task(np.inf, True)
+        yield task(True)
 
 
 def _caps(task: Task) -> Array:
-    program, reach = task.frame.side.as_given, task.frame.reach[1:]
-    sizes = row_max(program.A[:, 1 : len(reach) + 1])
+    """From the largest unit down to the smallest that the data, the constraints or the penalties suggest."""
+    frame, d = task.frame, len(task.frame.T)
+    program, top = frame.side.as_given, frame.reach[0] * np.abs(frame.T[1:]).max()
+    sizes = row_max(program.A[:, 1:d])
     stated = np.abs(program.b[sizes > 0]) / sizes[sizes > 0]
-    top = task.frame.reach[0] * np.abs(task.frame.T[1:]).max()
-    bottom = min(reach.min(), stated[stated > 0].min(initial=1.0), top)
-    return np.geomspace(top, bottom, int(np.clip(np.log10(top / bottom) / 3 + 2, 2, 10)))[1:] if top > 0 else reach[:0]
+    pull = typical_slope(task.structure, task.survey, frame.reach[0]) or np.inf
+    heavy = max(np.abs(frame.program.c).max() / pull, np.sqrt(frame.program.P.diagonal().max() * frame.reach[0] / pull), 1.0)
+    bottom = min(frame.reach[1:d].min(), stated[stated > 0].min(initial=1.0), top / heavy)
+    if not 0 < bottom < np.inf:
+        return np.empty(0)
+    return np.geomspace(top, bottom, int(np.clip(np.log10(top / bottom) / 2.5 + 2, 2, 16)))[1:]
 
 
 def report(view: View, loss: Loss, status: str) -> Fit:
@@ -133,10 +147,11 @@ def report(view: View, loss: Loss, status: str) -> Fit:
     rows, effort = task.survey.rows, task.effort
     x = side.to_user(view.x)
     if side.compiled and side.origin.any():  # bounds on the intercept, which the offsets hid
-        snap(x, side.as_given, singles(side.as_given, 1), task.frame.reach, 1e-12)
+        held = view.duals.side != 0
+        Snapper(side.as_given, 1).snap(x[: len(side.as_given.c)], held, np.full(len(x), 1e-5 * abs(x[0] - theta[0])) * (np.arange(len(x)) == 0))
     residuals = task.out.values if task.out and task.out.x is view.x else rows.rowwise(lambda block: block.residuals(theta))
     with np.errstate(all="ignore"):
-        objective = view.loss + side.value(x, residuals)
+        objective = view.loss + side.value(x)
     open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)
     unchecked = status == "unchecked"
     return Fit(

@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array, Matrix, dense, row_max
+from lossform.data.arrays import Array, Matrix, row_max
 from lossform.data.rows import Block
 from lossform.data.survey import Survey
 from lossform.solve.side import Side
+from lossform.solve.snapping import Snapper
 from lossform.terms.program import Program
 
 
@@ -19,7 +20,7 @@ class Frame:
     T: Array  # θ moves by T·z
     seen: Array  # T without what X cannot see, so that rounding cannot pass for signal
     M: Matrix  # T, then the scales of the side's own variables
-    reach: Array  # the expected size of each entry of θ
+    reach: Array  # the expected size of each entry of x
     row_factors: Array
     program: Program  # the side in z, with rows of size 1 and the objective as a mean
     mass: Array  # mean|z-column|
@@ -27,84 +28,51 @@ class Frame:
     magnitude: Array  # mean|θ-column|
 
     @classmethod
-    def of(cls, survey: Survey, side: Side, reach: Array, cap: float, pull: float) -> "Frame":
+    def of(cls, survey: Survey, side: Side, cap: float, pull: float) -> "Frame":
         """`cap` bounds the size of coefficients; `pull` is the loss's typical slope, or 0 if unknown."""
         spread, weight, given = survey.levels[1], survey.rows.weight, side.program
         T, seen = _basis(survey, side, cap, pull)
         sums = survey.pilot.total(lambda block: _absolute_moments(block, seen), sum) / survey.pilot.weight
-        M, factors, program = T, given.b, Program.empty(T.shape[1])
+        M, factors, program, scales = T, given.b, Program.empty(T.shape[1]), np.empty(0)
         if side.parts:
-            scales = _own_scales(given, T, spread)
-            M = sparse.block_diag([T, sparse.diags_array(scales)], format="csr") if len(scales) else T
-            M = dense(M) if isinstance(given.A, np.ndarray) else M
+            d = len(T)
+            scales = _balance(given, given.A[:, :d] @ T, given.A[:, d:], spread, 1 / spread)
+            M = _block_diagonal(T, scales, isinstance(given.A, np.ndarray))
             program = given.substituted(M)
             sizes = program.by_cone(row_max(program.A))
-            factors = 1 / np.where(sizes > 0, sizes, np.abs(given.b) / spread + (given.b == 0))
+            factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
             program = program.with_rows_scaled(factors).in_units(1.0, weight)
-            own = given.integer - len(T)
+            own = given.integer - d
             program = program._replace(integer=own + T.shape[1], grain=1 / scales[own])
-        reach = np.append(spread, reach)
+        reach = spread * np.concatenate([[1.0], np.minimum(row_max(T[1:]), 1 / survey.shape.spread), scales])
         return cls(side, T, seen, M, reach, factors, program, sums[:-1, 0], sums[:-1], sums[-1])
 
     @cached_property
     def row_floor(self) -> Array:
-        """A size for side rows whose own terms vanish: a thousandth of their smallest expected term."""
-        given, d = self.side.program, len(self.T)
-        reach = np.append(self.reach, self.reach[0] * self.M[d:, self.T.shape[1] :].diagonal())
-        entries = sparse.coo_array(given.A) if sparse.issparse(given.A) else None
-        if entries is None:
-            least = np.where(given.A != 0, np.abs(given.A) * reach, np.inf).min(axis=1)
-        else:
-            least = np.full(len(given.b), np.inf)
-            np.minimum.at(least, entries.row, np.where(entries.data, np.abs(entries.data) * reach[entries.col], np.inf))
-        return 1e-3 * np.where(least < np.inf, least, self.reach[0] / self.row_factors)
+        """A size for the rows of the side's own variables, should their terms vanish. Rows in θ alone get none."""
+        own = abs(self.side.program.A[:, len(self.T) :]) @ self.reach[len(self.T) :]
+        return 1e-3 * own + 1e-100 * self.reach[0] / self.row_factors
 
     @cached_property
-    def _singles(self) -> tuple[Array, Array, Array]:
-        return singles(self.side.program, len(self.T))
+    def snapper(self) -> Snapper:
+        return Snapper(self.side.program, len(self.T))
 
-    def moved(self, x: Array, z: Array, u: Array) -> Array:
-        """x after the step z, with zeros and bounds made exact. `u` holds the side's duals."""
-        x = x + self.M @ z[: self.M.shape[1]]
-        theta = x[: len(self.T)]
-        theta[np.abs(theta) <= 1e-14 * self.reach] = 0.0
-        if len(u):
-            rows = self._singles[0]
-            held = (u[rows] > self.program.lo[rows]) & (u[rows] < self.program.hi[rows])
-            held &= ~self._in_cone[rows]
-            snap(theta, self.side.program, self._singles, self.reach, np.where(held, 1e-7, 1e-12))
-        return x
-
-    @cached_property
-    def _in_cone(self) -> Array:
-        return in_cone(self.program)
+    def moved(self, x: Array, z: Array, u: Array | None = None) -> Array:
+        """x after the step z. Given the side's duals there, zeros and bounds are made exact."""
+        z = z[: self.M.shape[1]]
+        new = x + self.M @ z
+        new[np.abs(new) <= 1e-14 * (np.abs(x) + abs(self.M) @ np.abs(z))] = 0.0  # only rounding is left
+        if u is not None and len(u):
+            self.snapper.snap(new, (u > self.program.lo) & (u < self.program.hi) & (self.program.by_cone(np.abs(u)) + self.program.heights() > 0), self.reach)
+        return new
 
 
-def in_cone(program: Program) -> Array:
-    mask = np.zeros(len(program.b), dtype=bool)
-    for group in program.cones:
-        mask[group.rows] = True
-    return mask
-
-
-def singles(program: Program, d: int) -> tuple[Array, Array, Array]:
-    """The rows that involve one entry of θ and nothing else: their numbers, that entry, and its factor."""
-    rows = np.flatnonzero((program.A != 0).sum(axis=1) == 1)
-    A = program.A[rows]
-    columns = (A != 0) @ np.arange(A.shape[1])
-    inside = columns < d
-    return rows[inside], columns[inside], A.sum(axis=1)[inside]
-
-
-def snap(theta: Array, program: Program, found: tuple[Array, Array, Array], reach: Array, within: Array | float) -> None:
-    """Put entries of θ on a kink or bound that they nearly touch, then back inside their bounds."""
-    rows, columns, factors = found
-    targets = program.b[rows] / factors + 0.0
-    close = np.abs(theta[columns] - targets) <= within * (reach[columns] + np.abs(targets))
-    theta[columns[close]] = targets[close]
-    r = (targets - theta[columns]) * factors
-    broken = (np.where(r > 0, program.hi[rows], -program.lo[rows]) == np.inf) & (r != 0) & ~in_cone(program)[rows]
-    theta[columns[broken]] = targets[broken]
+def _block_diagonal(T: Array, scales: Array, is_dense: bool) -> Matrix:
+    if not is_dense:
+        return sparse.block_diag([T, sparse.diags_array(scales)], format="csr")
+    M = np.zeros((len(T) + len(scales), T.shape[1] + len(scales)))
+    M[: len(T), : T.shape[1]], M[len(T) :, T.shape[1] :] = T, np.diag(scales)
+    return M
 
 
 def _basis(survey: Survey, side: Side, cap: float, pull: float) -> tuple[Array, Array]:
@@ -114,6 +82,9 @@ def _basis(survey: Survey, side: Side, cap: float, pull: float) -> tuple[Array, 
         T = shape.whiten if shape.whiten.shape[1] else np.zeros((d, 1))
         return T, T
     spread, program = survey.levels[1], side.program
+    if shape.constant:  # the data gives these columns no unit, so the side's rows must
+        A, varying = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.constant]])
+        shape = shape.rescaled(_balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0))
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
@@ -127,20 +98,19 @@ def _basis(survey: Survey, side: Side, cap: float, pull: float) -> tuple[Array, 
     return T, T - shape.null @ (shape.root[shape.whiten.shape[1] :] @ T[first:])
 
 
-def _own_scales(program: Program, T: Array, spread: float) -> Array:
-    """Scale each of the side's own variables to balance the rows that tie it to variables of known scale."""
-    d = len(T)
-    if len(program.c) == d:
+def _balance(program: Program, known: Matrix, own: Matrix, spread: float, default: float) -> Array:
+    """Scales for the columns `own`, such that each balances the rows that tie it to the columns `known`."""
+    if not own.shape[1]:
         return np.empty(0)
-    own = abs(program.A[:, d:])
+    own = abs(own)
     inverse = 1 / np.where(own > 0, own, np.inf) if isinstance(own, np.ndarray) else _reciprocal(own)
-    sizes, scales = program.by_cone(row_max(program.A[:, :d] @ T)), np.zeros(own.shape[1])
+    sizes, scales = program.by_cone(row_max(known)), np.zeros(own.shape[1])
     for seed in (0.0, np.abs(program.b) / spread):
         sizes = np.where(sizes > 0, sizes, seed)
         while (new := (scales == 0) * row_max(inverse.T * sizes)).any():
             scales += new
             sizes = np.where(sizes > 0, sizes, program.by_cone(row_max(own * scales)))
-    return np.where(scales > 0, scales, 1 / spread)
+    return np.where(scales > 0, scales, default)
 
 
 def _reciprocal(A: Matrix) -> Matrix:

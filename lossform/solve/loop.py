@@ -1,6 +1,5 @@
 """The reduction loop: fold the rows, solve the small problem, check all rows, repeat."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +46,7 @@ def settle(task: Task, x: Array, duals: Duals) -> View:
 class Step:
     z: Array
     duals: Duals
+    snap: bool  # False after a round that gained nothing, in case snapping undid it
 
 
 def solve_small(view: View, progress: "Progress", hessian: Array | None = None) -> Step | None:
@@ -73,14 +73,14 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
     progress.idle += 2 * (best.error > max(task.settings.tol, 1e-4))
     length = np.abs(best.z).max()
     progress.floor = unit * length if length > REACH / 100 else 0.0
-    return Step(unit * best.z, view.split(pull * best.u))
+    return Step(unit * best.z, view.split(pull * best.u), progress.idle != 3)
 
 
 def advance(view: View, step: Step, focus: "Focus") -> View | None:
     """Take the step. Where the small problem is only a Newton model, shorten it until the objective falls."""
     task = view.task
     for t in 0.25 ** np.arange(20):
-        x = task.frame.moved(view.x, t * step.z, step.duals.side if t == 1 else step.duals.side[:0])
+        x = task.frame.moved(view.x, t * step.z, step.duals.side if t == 1 and step.snap else None)
         trial = focus.look(x, step.duals, view, crossings=True)
         if not task.structure.curved or trial.fold.crossed > trial.plan.limit or trial.passes:
             return trial
@@ -168,8 +168,7 @@ class Progress:
     def __init__(self, view: View) -> None:
         task = view.task
         self.best, self.solves, self.idle, self.slow, self.failures = view, 0, 0, 0, 0
-        # A penalty can pull the fit away from a start that has no residuals.
-        self.floor = 1e-2 * task.frame.reach[0] if task.frame.side.parts and not view.u.any() else 0.0
+        self.floor = 0.0
         # One step of refinement makes least squares as accurate as a QR solve.
         refine = task.structure.quadratic and task.structure.additive and not task.frame.side.has_loss
         self.needed = 2 if refine and task.survey.shape.inflation > 100 and task.settings.is_native else 1
@@ -183,7 +182,8 @@ class Progress:
 
     def unit(self, view: View) -> float:
         """After a round that gained nothing, zoom in on the error that is left."""
-        unit = view.unit
+        frame = view.task.frame  # a penalty can pull the fit away from a point that has no residuals
+        unit = max(view.unit, 1e-3 * frame.reach[0] * bool(frame.side.parts))
         return max(unit * max(min(1e3 * view.gap, 1.0), 1e-10) if self.idle % 2 else unit, self.floor)
 
     def record(self, old: View, new: View) -> bool:
@@ -193,13 +193,10 @@ class Progress:
         gained = new.gap < min(old.gap, self.best.gap) / 2 or fell or new.fresh or self.solves == 1
         self.idle += not gained
         self.slow += new.gap > old.gap / 3
-        self.best = better(new, self.best)
+        self.best = min(new, self.best, key=rank)
         return self.slow >= 2
 
 
-def better(a: View, b: View) -> View:
-    """The more feasible view; of two feasible ones, the lower."""
-    key: Callable[[View], tuple[float, float]] = lambda view: (max(view.violation, 1e-9), view.objective)  # noqa: E731
-    return min(a, b, key=key)
-
-
+def rank(view: View) -> tuple[float, float]:
+    """The best view is the most feasible; of feasible ones, the lowest."""
+    return max(view.violation, 1e-9), view.objective

@@ -26,15 +26,14 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
     aim = 1e-6 if settings.rough else min(1e-11 if program.cones else 1e-13, settings.tol / 10)
     width = np.minimum(hi - lo + 1e-100, 1.0)
     # Rows that bend gently need no smoothing. Cones lose digits to a large σ, since their r stays large.
-    floor, ceiling = np.where(soft * width > 1e-3, 1e30, 0.0), np.full(len(b), np.inf)
-    for group in program.cones:
-        ceiling[group.rows] = 1e4
+    floor, in_cone, primal = np.where(soft * width > 1e-3, 1e30, 0.0), program.in_cone(), 0.0
     stiffness = min(max(error, 1e-10) ** -0.5, 1e5) + 10
     r, gradient = b - A @ z, P @ z + c  # updated by steps, so that small residuals keep their digits
     best, steps, inner, idle, fresh = Answer(z, u, "user_limit"), 0, 0, 0, True
     while True:
         if fresh:
-            sigma = np.maximum(np.minimum(stiffness * width, ceiling), floor)
+            sigma = np.maximum(stiffness * width, floor)
+            sigma[in_cone] = np.maximum(min(stiffness, max(1e4, 1e12 * primal)), floor[in_cone])
             gain, base = sigma / (1 + sigma * soft), u / (1 + sigma * soft)
         x = base + gain * r
         v = project(program, x)

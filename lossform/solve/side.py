@@ -28,8 +28,8 @@ class Side:
     has_loss: bool
 
     @classmethod
-    def of(cls, declared: Declaration, survey: Survey, reach: Array, has_loss: bool) -> "Side":
-        """`reach` is the expected size of each coefficient."""
+    def of(cls, declared: Declaration, survey: Survey, cap: float, has_loss: bool, near: Array | None = None) -> "Side":
+        """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the user's θ `near`."""
         m, rows = declared.m, survey.rows
         costs = [cost.form for cost in declared.costs]
         trees = [form for form in costs if not isinstance(form, Program)]
@@ -43,9 +43,10 @@ class Side:
                 entries = rows.X.nnz if sparse.issparse(rows.X) else m.n * m.p
                 require_memory(50 * entries + 400 * m.n, "Giving all rows to CVXPY", "Use fewer rows, or terms that treat every row alike.")
                 block = replace(rows, origin=None).check().whole
-            coefs = np.random.default_rng(0).standard_normal((3, m.p)) * reach
+            coefs = np.random.default_rng(0).standard_normal((3, m.p)) * np.minimum(survey.levels[1] / survey.shape.spread, cap)
             middle = (survey.origin[0] + survey.levels[0]) * m.has_intercept
             typical = [np.append(middle - coef @ survey.origin[1:], coef) for coef in coefs]
+            typical = typical if near is None else [near + 1e-6 * (theta - near) for theta in typical]
             compiled = compile_terms(m, trees, constraints, block, typical)
         limits = [form.program() for form in forms if isinstance(form, Limit)]
         return cls(declared, compiled, [form for form in costs if isinstance(form, Program)], limits, survey.origin, has_loss)
@@ -76,9 +77,9 @@ class Side:
         x[0] += self.origin[0] - self.origin[1:] @ x[1 : len(self.origin)]
         return x
 
-    def value(self, x: Array, residuals: Any) -> float:
+    def value(self, x: Array) -> float:
         """The penalties, and the loss if it is here, at the user's x."""
-        total = self.compiled.value(x[: len(self.compiled.program.c)], residuals) if self.compiled else 0.0
+        total = self.compiled.value(x[: len(self.compiled.program.c)]) if self.compiled else 0.0
         return total + sum(_least_value(cost, x[: len(self.origin)]) for cost in self.costs)
 
     def duals(self, u: Array) -> list[Any]:

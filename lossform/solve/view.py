@@ -172,7 +172,7 @@ class View:
             parts.append(frame.program._replace(c=here.c @ frame.M / weight, b=here.b * frame.row_factors))
             us.append(duals.side)
             sizes.append(given.by_cone(terms + frame.row_floor) * frame.row_factors)
-            noises.append(ROUNDING * sizes[0])
+            noises.append(ROUNDING * given.by_cone(terms) * frame.row_factors)
             self.side_value, self.side_force = given.value(self.x), np.abs(parts[0].c)
             self.side_noise = ROUNDING * (abs(given.P) @ magnitudes) @ abs(frame.M) / weight
 
@@ -191,6 +191,7 @@ class View:
                 A *= gain[:, None]
                 terms *= np.abs(gain)
                 data, size = self._with_peak(data, size)
+                terms += terms.max() * bool(task.structure.peak)
                 self.fresh += np.count_nonzero(~known & (data.b >= 0) & (self.keys >= first_wall(task.structure) * PART))
             us.append(u)
             sizes.append(size)
@@ -216,7 +217,7 @@ class View:
         """The certificate: KKT residuals and the duality gap, each allowed its own rounding error."""
         task, frame, program = self.task, self.task.frame, self.program
         k, tol, weight = len(self.gradient), max(task.settings.tol, 1e-15), task.survey.rows.weight
-        self.own_pull = pull = self.pull or self._side_pull(self.gauge.unit) or typical_slope(task.structure, task.survey, frame.reach[0]) or 1.0
+        pull = self.pull or min(self._side_pull(self.gauge.unit), typical_slope(task.structure, task.survey, frame.reach[0]) or np.inf) or typical_slope(task.structure, task.survey, frame.reach[0]) or 1.0
         blurred = frame.blur @ np.abs(self.theta) + frame.mass * task.survey.levels[2]
         rounding = self.curvature * blurred + pull * (frame.magnitude @ np.abs(frame.seen) + (frame.mass == 0))
         force, share = np.abs(program.c), np.ones(len(program.c))
@@ -229,15 +230,28 @@ class View:
         size = self.size + self.noise / tol
         self.yardstick = Yardstick(size, force + 1e-300, share)
 
+        residual = max(self.gauge.scale, self.fold.top / task.top_weight * (not task.structure.walls or bool(task.structure.peak)))
+        self.worth = 2 * pull * (residual + self.gauge.noise / tol) + abs(self.side_value) / weight  # the objective's size
+
         found = errors(program, self.u, size, pull)
         self.gap, self.violation = found.worst(size, self.yardstick.forces(program, found.u)), 0.0
         if len(size):
-            slack = np.maximum(np.abs(found.u), program.heights()) @ np.maximum(np.abs(found.primal) - self.noise, 0.0)
-            top = self.fold.top / task.top_weight
-            self.gap = max(self.gap, slack / (2 * pull * (max(self.gauge.scale, top) + self.gauge.noise / tol) + abs(self.side_value) / weight))
+            # In a cone, rounding is no excuse: it can hide all that a badly scaled cone says.
+            noise = np.where(program.in_cone(), -self.noise / 64, self.noise) if program.cones else self.noise
+            slack = np.maximum(np.abs(found.u), program.heights()) @ np.maximum(np.abs(found.primal) - noise, 0.0)
+            self.gap = max(self.gap, slack / self.worth)
         if frame.side.parts or task.structure.walls:
             self.broken_by = infeasibility(program)
             self.violation = float((self.broken_by / size).max(initial=0.0))
+
+    def check_expressions(self) -> None:
+        """The cones stand for the user's expressions only if they are well scaled, so check those too."""
+        side = self.task.frame.side
+        if side.compiled and not self.overshot:
+            x = side.to_user(self.x)[: len(side.compiled.program.c)]
+            self.violation = max(self.violation, side.compiled.violation(x))
+            excess = side.compiled.understatement(x) / self.task.survey.rows.weight
+            self.gap, self.objective = max(self.gap, excess / self.worth), self.objective + excess * self.task.survey.rows.weight
 
     def _side_pull(self, unit: float) -> float:
         """The size of the side's slopes: all there is to go by, if the loss is flat here or is in the side."""
@@ -275,9 +289,9 @@ class View:
         if task.frame.side.has_loss:
             pull = self._side_pull(unit) or 1.0
         elif self.pull or not task.frame.side.parts:
-            pull = max(self.pull, typical_slope(task.structure, task.survey, unit) if self.violation or not self.pull else 0.0) or 1.0
+            pull = max(self.pull, typical_slope(task.structure, task.survey, unit) if task.frame.side.parts or self.violation or not self.pull else 0.0) or 1.0
         else:
-            pull = max(typical_slope(task.structure, task.survey, unit) * (not self.u.any()), self._side_pull(unit)) or 1.0
+            pull = (self._side_pull(unit) if self.u.any() else 0.0) or typical_slope(task.structure, task.survey, unit) or 1.0
         if hessian is not None:
             P = np.pad(hessian, (0, len(program.c) - len(hessian))) if len(program.c) > len(hessian) else hessian
             program = program._replace(P=program.P + type(program.P)(P) if not isinstance(program.P, np.ndarray) else program.P + P)

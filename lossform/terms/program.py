@@ -116,6 +116,12 @@ class Program(NamedTuple):
         k = unit / pull
         return Program(P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit)
 
+    def in_cone(self) -> Array:
+        mask = np.zeros(len(self.b), dtype=bool)
+        for group in self.cones:
+            mask[group.rows] = True
+        return mask
+
     def by_cone(self, values: Array) -> Array:
         """One value a row, raised to the largest within each cone."""
         values = values.copy() if self.cones else values

@@ -1,0 +1,32 @@
+"""Making zeros and bounds exact. The check comes afterwards, so a wrong guess here cannot pass."""
+
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.terms.program import Program
+
+
+class Snapper:
+    def __init__(self, program: Program, d: int) -> None:
+        """Only the first d variables are put on their bounds."""
+        self.program, self.pattern = program, (program.A != 0).astype(float)
+        counts = self.pattern.sum(axis=1)
+        columns = (self.pattern @ np.arange(self.pattern.shape[1])).astype(np.intp)
+        single = (counts == 1) & (columns < d) & ~program.in_cone()
+        self.rows, self.columns = np.flatnonzero(single), columns[single]
+        self.factors = program.A.sum(axis=1)[single]
+        self.targets = program.b[single] / self.factors + 0.0
+        self.homogeneous = ~single & (program.by_cone(np.abs(program.b)) == 0)
+
+    def snap(self, x: Array, held: Array, reach: Array) -> None:
+        """`held` marks the rows that their duals put on a kink or a bound; `reach` is x's expected size."""
+        program, columns, targets = self.program, self.columns, self.targets
+        if self.homogeneous.any():  # a row, or a cone, all of whose variables are next to 0
+            large = program.by_cone(self.pattern @ (np.abs(x) > 1e-10 * reach))
+            vanished = self.homogeneous & (large == 0) & (held | (program.heights() == 0))
+            x[vanished @ self.pattern > 0] = 0.0
+        close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(targets)
+        x[columns[close]] = targets[close]
+        r = (targets - x[columns]) * self.factors
+        broken = (np.where(r > 0, program.hi[self.rows], -program.lo[self.rows]) == np.inf) & (r != 0)
+        x[columns[broken]] = targets[broken]
