@@ -177,7 +177,8 @@ class Problem:
             cost, rules = self.tame(cp.multiply(scale, z), intercept)
             try:
                 cp.Problem(cp.Minimize(cost), rules).solve("CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, accept_unknown=True)
-                point = scale * z.value, float(intercept.value)
+                coef = scale * z.value
+                point = coef.clip(0) if self.constraint in ("bounds", "simplex") else coef, float(intercept.value)
             except (cp.SolverError, TypeError):
                 continue
             value, feasible = self.measure(*point)

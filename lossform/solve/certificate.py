@@ -40,17 +40,18 @@ def project(program: Program, x: Array) -> Array:
     return u
 
 
-def errors(program: Program, u: Array, size: Array, pull: float = 1.0) -> Errors:
+def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: float = 1.0) -> Errors:
     """The KKT residuals at z = 0.
 
     The duals are first moved by a proximal step, v = Π((u + σb)/(1 + σ·soft)). That makes v an exact
     subgradient at the residuals b − (v − u)/σ, however wrong u was. What is left is c − Aᵀv.
+    Any σ is valid; a small `trust` suits polished duals, which should move as little as possible.
     """
     if not len(u):
         return Errors(u, u, program.c)
-    sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull)
-    if program.cones:  # or σb would vanish in the rounding of u
-        sigma = program.by_cone(np.maximum(sigma, 1e-4 * np.abs(u)))
+    sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) * trust
+    for group in program.cones:  # large enough that σb does not vanish in the rounding of u
+        sigma[group.rows] = np.maximum(1e-4 * np.abs(u[group.rows]).max(axis=1, keepdims=True), pull)
     sigma /= size
     x = (u + sigma * program.b) / (1 + sigma * program.soft)
     v = project(program, x)

@@ -16,7 +16,7 @@ from lossform.data.rows import Block
 from lossform.errors import InputError
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import rewrite, substitute
+from lossform.terms.trees import rewrite, substitute, summands
 
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
 
@@ -120,9 +120,11 @@ def compile_terms(
         return rewrite(tree, lambda node: _normalised(node, x, points))
 
     marked, markers = [], []
-    for constraint in map(prepare, constraints):
+    for given in constraints:
+        constraint, rate = _as_norm(given)
+        constraint = prepare(constraint)
         slots = [take(shape) for shape in _dual_shapes(constraint)]
-        args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
+        args = [arg + rate * slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
         marked.append(constraint.copy(args + constraint.args[len(args) :]))
         sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
         markers.append([(sign, place, slot.shape) for slot, place in slots])
@@ -152,6 +154,18 @@ def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
     return [arg.shape for arg in constraint.args]
 
 
+def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, float]:
+    """k·‖e‖² ≤ c as ‖e‖ ≤ √(c/k), whose cone has no scale of its own; and the ratio of their duals."""
+    if isinstance(constraint, Inequality) and not constraint.shape and not constraint.expr.is_affine():
+        parts = summands(constraint.expr)
+        c = -sum(k * float(node.value) for k, node in parts if node.is_constant())
+        (k, node), *others = [(k, node) for k, node in parts if not node.is_constant()]
+        if not others and c > 0 and isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant():
+            k /= float(node.args[1].value)
+            return cp.norm2(cp.vec(node.args[0], order="F")) <= np.sqrt(c / k), 0.5 / np.sqrt(c * k)
+    return constraint, 1.0
+
+
 def _continuous_twin(var: cp.Variable) -> cp.Variable:
     attributes = {key: value for key, value in var.attributes.items() if key not in ("integer", "boolean")}
     twin = cp.Variable(var.shape, **attributes)
@@ -171,7 +185,7 @@ def _normalised(node: Any, x: cp.Variable, points: list[Array]) -> Any:
         x.save_value(point)
         sizes.append(np.abs(node.args[0].value))
     s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
-    s = s if isinstance(node, Power) and np.size(s) < x.size else np.median(s) or np.max(s)
+    s = s if isinstance(node, Power) and np.size(s) < x.size else np.max(s) if square else np.median(s) or np.max(s)
     s = np.where(s > 0, s, 1.0)
     e = node.args[0] / s
     if square:

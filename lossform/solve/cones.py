@@ -16,7 +16,7 @@ def polar(group: Cones, x: Array) -> Array:
         above = np.minimum(t + norm, 0.0) / 2
         projected = (above - below)[:, None] * direction
         projected[:, 0] = above + below
-        return projected
+        return np.where((t <= -norm)[:, None], x, projected)
     return x - {"exp": _onto_exp, "power": _onto_power, "psd": _onto_psd}[group.kind](x, group.alpha)
 
 

@@ -100,12 +100,13 @@ def _attempt(task: Task, declared: Declaration, start: Array | None) -> tuple[Vi
 
 def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort, failed: list[tuple[View, Loss]]) -> Iterator[Task]:
     """First in the data's own units. Then with the user's expressions scaled for the point just found. Then
-    with the coefficients' units capped lower and lower, for terms that hold them far below the data's.
+    with the coefficients' units capped lower and lower, for terms that hold them far below the data's, and
+    then each capped at the size it has in the best point so far.
     Last, a loss that defeats Newton's method goes to CVXPY whole."""
     rows, given = survey.rows, declared.loss_structure
     out = None if rows.lazy else Residuals(np.empty(rows.n))
 
-    def task(whole: bool, cap: float = np.inf, near: Array | None = None) -> Task:
+    def task(whole: bool, cap: Array | float = np.inf, near: Array | None = None) -> Task:
         structure = declared.walls if whole or given is None else given + declared.walls if declared.rules else given
         side, how = Side.of(declared, survey, cap, whole, near), settings
         if len(side.program.integer):  # one solve must do, since no check can follow it
@@ -123,6 +124,9 @@ def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Ef
             yield task(whole, near=side.to_user(failed[-1][0].theta))
         for cap in _caps(first):
             yield task(whole, cap)
+        for _ in range(4):
+            best = min((view for view, _ in failed), key=lambda view: view.objective if view.violation < 1e-3 else np.inf)
+            yield task(whole, np.abs(best.theta[1:]) + first.frame.reach[1 : rows.p + 1].min())
     if not whole and first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
         yield task(True)
 

@@ -28,7 +28,7 @@ class Frame:
     magnitude: Array  # mean|θ-column|
 
     @classmethod
-    def of(cls, survey: Survey, side: Side, cap: float, pull: float) -> "Frame":
+    def of(cls, survey: Survey, side: Side, cap: Array | float, pull: float) -> "Frame":
         """`cap` bounds the size of coefficients; `pull` is the loss's typical slope, or 0 if unknown."""
         spread, weight, given = survey.levels[1], survey.rows.weight, side.program
         T, seen = _basis(survey, side, cap, pull)
@@ -75,7 +75,7 @@ def _block_diagonal(T: Array, scales: Array, is_dense: bool) -> Matrix:
     return M
 
 
-def _basis(survey: Survey, side: Side, cap: float, pull: float) -> tuple[Array, Array]:
+def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple[Array, Array]:
     """T whitens the data, unless a penalty or the cap holds some direction harder than the data does."""
     shape, d = survey.shape, len(survey.origin)
     if not side.parts:

@@ -68,6 +68,7 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
             return None
     task.effort.kept_rows = len(view.keys)
     if best is None:
+        progress.idle += complete
         progress.floor = REACH * unit  # perhaps the solution is only far away
         return None
     progress.idle += 2 * (best.error > max(task.settings.tol, 1e-4))

@@ -28,7 +28,7 @@ class Side:
     has_loss: bool
 
     @classmethod
-    def of(cls, declared: Declaration, survey: Survey, cap: float, has_loss: bool, near: Array | None = None) -> "Side":
+    def of(cls, declared: Declaration, survey: Survey, cap: Array | float, has_loss: bool, near: Array | None = None) -> "Side":
         """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the user's θ `near`."""
         m, rows = declared.m, survey.rows
         costs = [cost.form for cost in declared.costs]

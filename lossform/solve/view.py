@@ -10,7 +10,7 @@ from lossform.data.arrays import EPS, Array, require_memory, weighted_median
 from lossform.data.rows import Block
 from lossform.data.survey import MAX_INFLATION, Survey
 from lossform.result import Effort
-from lossform.solve.certificate import Yardstick, errors, infeasibility
+from lossform.solve.certificate import Errors, Yardstick, errors, infeasibility
 from lossform.solve.fold import PART, Fold, Kept, Plan, first_wall, fold
 from lossform.solve.frame import Frame
 from lossform.solve.request import Request, Settings
@@ -233,16 +233,26 @@ class View:
         residual = max(self.gauge.scale, self.fold.top / task.top_weight * (not task.structure.walls or bool(task.structure.peak)))
         self.worth = 2 * pull * (residual + self.gauge.noise / tol) + abs(self.side_value) / weight  # the objective's size
 
-        found = errors(program, self.u, size, pull)
+        found = errors(program, self.u, size, pull, 1e-4)
         self.gap, self.violation = found.worst(size, self.yardstick.forces(program, found.u)), 0.0
-        if len(size):
-            # In a cone, rounding is no excuse: it can hide all that a badly scaled cone says.
-            noise = np.where(program.in_cone(), -self.noise / 64, self.noise) if program.cones else self.noise
-            slack = np.maximum(np.abs(found.u), program.heights()) @ np.maximum(np.abs(found.primal) - noise, 0.0)
-            self.gap = max(self.gap, slack / self.worth)
         if frame.side.parts or task.structure.walls:
             self.broken_by = infeasibility(program)
             self.violation = float((self.broken_by / size).max(initial=0.0))
+        if len(size):
+            self.gap = max(self.gap, self._duality_gap(found) / self.worth)
+
+    def _duality_gap(self, found: Errors) -> float:
+        """A bound on it, without the constants of folded rows."""
+        program, frame, u = self.program, self.task.frame, np.abs(found.u)
+        gaps = np.maximum(u, program.heights()) * np.maximum(np.abs(found.primal) - self.noise, 0.0)
+        total = 0.0
+        for _, rows, _ in program.cones:  # here rounding is no excuse: it can hide all that a badly scaled cone says
+            gaps[rows] = u[rows] * (self.broken_by[rows] + self.noise[rows] / 64)
+            total += np.abs((found.u[rows] * program.b[rows]).sum(axis=1)).sum()
+        if len(own := self.x[len(self.theta) :]):
+            k = len(self.gradient)
+            total += np.abs(found.dual[k : k + len(own)]) @ np.abs(own / frame.reach[len(self.theta) :]) * frame.reach[0]
+        return float(total + gaps.sum())
 
     def check_expressions(self) -> None:
         """The cones stand for the user's expressions only if they are well scaled, so check those too."""

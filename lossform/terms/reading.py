@@ -11,39 +11,35 @@ from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.jets import Formula, Unreadable, formula
 from lossform.terms.structure import Hinge, Jet, Structure, Wall
-from lossform.terms.trees import substitute
+from lossform.terms.trees import substitute, summands
 
 TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
 
 
-def split(node: Any, r: cp.Variable, k: float = 1.0) -> list[tuple[float, str, Any]]:
-    """A scalar as Σ factor·how(expression), where `how` is "sum", "max", "constant" or "other"."""
+def split(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
+    """A scalar as Σ factor·how(part), where `how` is "sum", "max", "constant" or "other"."""
+    return [_over_rows(k, node, r) for k, node in summands(expression)]
+
+
+def _over_rows(k: float, node: Any, r: cp.Variable) -> tuple[float, str, Any]:
     kind, args = type(node).__name__.removesuffix("Approx"), node.args
     if node.is_constant():
-        return [(k, "constant", node)]
-    if kind == "AddExpression":
-        return [part for arg in args for part in split(arg, r, k)]
-    if kind == "NegExpression":
-        return split(args[0], r, -k)
-    if kind in ("multiply", "DivExpression") and args[1].is_constant():
-        return split(args[0], r, k * float(args[1].value) ** (1 if kind == "multiply" else -1))
-    if kind == "multiply" and args[0].is_constant():
-        return split(args[1], r, k * float(args[0].value))
+        return k, "constant", node
     if kind == "Power" and type(args[0]).__name__.startswith("Pnorm") and args[0].p == node.p.value > 1:
         kind, args = "power of norm", args[0].args
     if args and args[0].shape == r.shape:
         x = args[0]
         if kind == "Sum":
-            return [(k, "sum", x)]
+            return k, "sum", x
         if kind == "norm1":
-            return [(k, "sum", cp.abs(x))]
+            return k, "sum", cp.abs(x)
         if kind == "power of norm":
-            return [(k, "sum", cp.power(cp.abs(x), node.p.value))]
+            return k, "sum", cp.power(cp.abs(x), node.p.value)
         if kind == "quad_over_lin" and args[1].is_constant():
-            return [(k / float(args[1].value), "sum", cp.square(x))]
+            return k / float(args[1].value), "sum", cp.square(x)
         if kind in ("max", "norm_inf", "min"):
-            return [(-k, "max", -x) if kind == "min" else (k, "max", x if kind == "max" else cp.abs(x))]
-    return [(k, "other", node)]
+            return (-k, "max", -x) if kind == "min" else (k, "max", x if kind == "max" else cp.abs(x))
+    return k, "other", node
 
 
 def _loss_parts(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:

@@ -38,6 +38,24 @@ def substitute(tree: Any, replacements: dict[int, Any]) -> Any:
     return rewrite(tree, lambda node: replacements.get(node.id, node) if isinstance(node, cp.Variable) else node)
 
 
+def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
+    """A scalar expression as Σ factor·node."""
+    kind, args = type(node).__name__, node.args
+    if node.is_constant():
+        return [(k, node)]
+    if kind == "AddExpression":
+        return [part for arg in args for part in summands(arg, k)]
+    if kind == "NegExpression":
+        return summands(args[0], -k)
+    if kind == "Sum" and not args[0].shape:
+        return summands(args[0], k)
+    if kind in ("multiply", "DivExpression") and args[1].is_constant():
+        return summands(args[0], k * float(args[1].value) ** (1 if kind == "multiply" else -1))
+    if kind == "multiply" and args[0].is_constant():
+        return summands(args[1], k * float(args[0].value))
+    return [(k, node)]
+
+
 def uses(tree: Any, variable: cp.Variable) -> bool:
     return any(other is variable for other in tree.variables())
 
