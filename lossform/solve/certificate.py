@@ -17,7 +17,7 @@ class Yardstick(NamedTuple):
     share: Array  # how much of |A|ᵀ|u| adds to that force
 
     def forces(self, program: Program, u: Array) -> Array:
-        return self.force + self.share * (np.abs(u) @ abs(program.A)) if len(u) else self.force
+        return self.force + self.share * (program.by_cone(np.abs(u)) @ abs(program.A)) if len(u) else self.force
 
 
 class Errors(NamedTuple):

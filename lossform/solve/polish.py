@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import brentq
 
-from lossform.data.arrays import Array, Matrix
+from lossform.data.arrays import Array, Matrix, row_max
 from lossform.solve.certificate import project
 from lossform.solve.cones import polar_derivative
 from lossform.solve.normal import factor
@@ -26,14 +26,17 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
     aim = 1e-6 if settings.rough else min(1e-11 if program.cones else 1e-13, settings.tol / 10)
     width = np.minimum(hi - lo + 1e-100, 1.0)
     # Rows that bend gently need no smoothing. Cones lose digits to a large σ, since their r stays large.
-    floor, in_cone, primal = np.where(soft * width > 1e-3, 1e30, 0.0), program.in_cone(), 0.0
+    floor, in_cone, primal = np.where(soft * width > 1e-3, 1e30, 0.0), program.in_cone(), min(error, 1.0)
     stiffness = min(max(error, 1e-10) ** -0.5, 1e5) + 10
     r, gradient = b - A @ z, P @ z + c  # updated by steps, so that small residuals keep their digits
     best, steps, inner, idle, fresh = Answer(z, u, "user_limit"), 0, 0, 0, True
+    force = yardstick.forces(program, u) if program.cones else yardstick.force
     while True:
         if fresh:
             sigma = np.maximum(stiffness * width, floor)
-            sigma[in_cone] = np.maximum(min(stiffness, max(1e4, 1e12 * primal)), floor[in_cone])
+            if program.cones:
+                noise = program.by_cone(row_max(A / force)) * program.by_cone(np.abs(r))
+                sigma = np.where(in_cone, np.maximum(np.minimum(stiffness, max(1e3, 1e12 * primal) / noise), floor), sigma)
             gain, base = sigma / (1 + sigma * soft), u / (1 + sigma * soft)
         x = base + gain * r
         v = project(program, x)
@@ -46,7 +49,7 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
         idle = 0 if error < best.error / 2 else idle + 1
         if error < best.error:
             best = Answer(z, v, "optimal" if error <= settings.tol else "user_limit", 0, error)
-        patience = 4 if best.error < settings.tol / 100 else 80
+        patience = 4 if best.error < settings.tol / 10 else 80
         if not error > aim or idle > patience or steps >= max_steps or (steps and settings.seconds_left < 0):
             return best._replace(iterations=steps)
         fresh = dual <= primal / 10 or inner >= 40

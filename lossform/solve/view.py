@@ -185,7 +185,10 @@ class View:
             A = Block(X, b, None, 0).project(frame.seen)
             terms = abs(X) @ np.abs(self.theta[1:]) + (abs(self.theta[0]) + task.survey.levels[2])
             size = np.minimum(terms + np.abs(b), gauge.scale)
-            u, known = duals.at(self.keys, u / weight)
+            slopes = u / weight
+            u, known = duals.at(self.keys, slopes)
+            if self.plan.cusps:  # their heights have changed since they were solved
+                u = np.where((self.keys // PART == len(task.structure.hinges)) & (np.abs(b) > gauge.margin), slopes, u)
             data = Program(self.hessian, self.gradient, A, b, lo / weight, hi / weight, soft * weight)
             if not task.structure.additive:
                 A *= gain[:, None]
