@@ -1,6 +1,6 @@
 """The data as the engine sees it: blocks of rows, visited by passes whose results add up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -9,14 +9,20 @@ import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix, dense, scale_rows, with_ones
+from lossform.data.threads import in_parallel
 from lossform.errors import InputError
+
+BLOCK_NUMBERS = 2**18
 
 T = TypeVar("T")
 Names = tuple[str, ...] | None
 
 
 class Block(NamedTuple):
-    """Consecutive rows as floats. Coefficient vectors θ are (intercept, coef)."""
+    """Consecutive rows as floats. Coefficient vectors θ are (intercept, coef).
+
+    Products use `dot`, which lets other threads run; `@` does not.
+    """
 
     X: Matrix
     y: Array
@@ -24,7 +30,7 @@ class Block(NamedTuple):
     start: int  # the number of the first row
 
     def residuals(self, theta: Array, out: Array | None = None) -> Array:
-        r = np.subtract(self.y, self.X @ theta[1:], out=out)
+        r = np.subtract(self.y, self.X.dot(theta[1:]), out=out)
         r -= theta[0]
         return r
 
@@ -33,7 +39,7 @@ class Block(NamedTuple):
 
     def project(self, T: Array) -> Array:
         """[1, X]·T"""
-        Z = self.X @ T[1:]
+        Z = self.X.dot(T[1:])
         Z += T[0]
         return Z
 
@@ -41,7 +47,7 @@ class Block(NamedTuple):
         """[1, X]ᵀ·values"""
         total = np.empty(self.X.shape[1] + 1)
         total[0] = values.sum()
-        total[1:] = values @ self.X
+        total[1:] = self.X.T.dot(values)
         return total
 
     def gram(self, h: Array | float, T: Array | None = None) -> Array:
@@ -49,15 +55,15 @@ class Block(NamedTuple):
         root = np.sqrt(h)
         if T is not None:
             Z = self.project(T) * np.reshape(root, (-1, 1))
-            return Z.T @ Z
+            return Z.T.dot(Z)
         if not isinstance(h, np.ndarray):
             Z, root, factor = self.X, np.ones(len(self.y)), h
         else:
             Z, factor = scale_rows(self.X, root), 1.0
         G = np.empty((Z.shape[1] + 1,) * 2)
         G[0, 0] = root @ root
-        G[0, 1:] = G[1:, 0] = root @ Z
-        G[1:, 1:] = dense(Z.T @ Z)
+        G[0, 1:] = G[1:, 0] = Z.T.dot(root)
+        G[1:, 1:] = dense(Z.T.dot(Z))
         G *= factor
         return G
 
@@ -109,6 +115,8 @@ class Rows:
 
     def block(self, index: Any) -> Block:
         X, y = self.X[index].astype(float, copy=False), self.y[index].astype(float, copy=False)
+        if isinstance(X, np.ndarray) and not X.flags.forc:  # or every product would copy it
+            X = X.copy(order="K")
         if self.origin is not None:
             y, shift = y - self.origin[0], self.origin[1:]
             if shift.any() and sparse.issparse(X):
@@ -118,24 +126,21 @@ class Rows:
         first = index.start or 0 if isinstance(index, slice) else 0
         return Block(X, y, None if self.w is None else self.w[index], self.start + first)
 
-    def blocks(self) -> Iterator[Block]:
-        """Blocks small enough to stay in the processor's cache between two products."""
-        size = max(2**18 // (self.p + 1), 2048) if isinstance(self.X, np.ndarray) else 2**14
-        if self.n <= size:
-            yield self.whole
-        else:
-            for first in range(0, self.n, size):
-                yield self.block(slice(first, first + size))
-
     def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> T:
-        """One pass: `visit` each block, and `merge` the results."""
+        """One pass: `visit` each block, and `merge` the results in the order of the rows.
+
+        Blocks are small enough to stay in the processor's cache between two products.
+        """
+        size = max(BLOCK_NUMBERS // (self.p + 5), 2048) if isinstance(self.X, np.ndarray) else 2**14
         parts: list[T] = []
         with np.errstate(all="ignore"):
-            for block in self.blocks():
-                if len(parts) * self.p >= 4096:  # a part may hold a p×p matrix
-                    parts = [merge(parts)]
-                parts.append(visit(block))
-            return parts[0] if len(parts) == 1 else merge(parts)
+            if self.n <= size:
+                return visit(self.whole)
+            firsts, batch = range(0, self.n, size), max(2**22 // self.p**2, 4)  # a result may be a p×p matrix
+            for i in range(0, len(firsts), batch):
+                parts += in_parallel(lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch])
+                parts = [merge(parts)]
+        return parts[0]
 
     def rowwise(self, compute: Callable[[Block], Array]) -> Any:
         """One value for each row."""

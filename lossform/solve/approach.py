@@ -3,13 +3,14 @@
 A smooth loss converges this way. A kinked one comes near enough that a thin band of rows settles it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.data.survey import is_small
-from lossform.solve.loop import Focus, Progress, Stalled, band_rows, band_width, settle, solve_small
+from lossform.solve.loop import Focus, Progress, Stalled, band_rows, settle, solve_small
 from lossform.solve.view import Duals, Gauge, Task, View, with_structure
 
 
@@ -50,11 +51,21 @@ def _from_sample(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals]:
     if can_glide(coarse):
         x, duals, _ = glide(coarse, *_from_sample(coarse, x, duals))
         return x, Duals(duals.side)
-    try:
-        view = settle(coarse, x, duals)
-    except Stalled as stall:
-        view = stall.view
-    return (x, duals) if view.overshot else (view.x, Duals(view.duals.side))
+    if coarse.structure.curved:
+        try:
+            view = settle(coarse, x, duals)
+        except Stalled as stall:
+            view = stall.view
+        return (x, duals) if view.overshot else (view.x, Duals(view.duals.side))
+    progress = None
+    for _ in range(6):  # a rough solve is good to a fraction of its step
+        view = View(coarse, x, duals, band=np.inf)
+        if view.overshot or (step := solve_small(view, progress := progress or Progress(view))) is None:
+            break
+        x, duals = task.frame.moved(x, step.z, step.duals.side), Duals(step.duals.side)
+        if not progress.floor and Gauge(coarse, x[: len(view.theta)]).unit > view.unit / 10:
+            break
+    return x, duals
 
 
 def _from_peak(task: Task, x: Array, duals: Duals) -> Array:
@@ -69,50 +80,54 @@ def _from_peak(task: Task, x: Array, duals: Duals) -> Array:
         return stall.view.x
 
 
-def glide(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals, View | None]:
+def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | None = None) -> tuple[Array, Duals, View | None]:
     """Steps with the gradient of all rows and the Hessian of the sample, corrected by BFGS.
 
-    Returns the last point, and its view if that is the solution.
+    Returns the last point, and its view if that is the solution. `retune` may change a view's task and
+    gradient to those of a nearby loss, and says whether it did.
     """
-    structure, settings, d = task.structure, task.settings, len(task.frame.T)
-    finishes = settings.is_native and not structure.kinked
-    quick = task if finishes else replace(task, settings=settings._replace(solver="auto", options={}, rough=True))
-    H, focus = _smoothed_hessian(task, x[:d]), Focus(quick)
-    view = focus.glance(x, duals)
+    structure, settings = task.structure, task.settings
+    finishes = settings.is_native and not (structure.kinked or settings.rough)
+    task = task if finishes else replace(task, settings=settings._replace(solver="auto", options={}, rough=True))
+    view = Focus(task).glance(x, duals)
     if view.overshot:
         return x, duals, None
-    progress = Progress(view)
-    for _ in range(30 if finishes or not structure.additive else 10):
+    H, progress, last = _smoothed_hessian(view), Progress(view), np.inf
+    if retune:
+        retune(view)
+    for _ in range(30 if finishes or not structure.additive else 12):
         step = solve_small(view, progress, H)
         if step is None or settings.seconds_left < 0:
             break
         x, s = task.frame.moved(view.x, step.z, step.duals.side), step.z[: len(H)]
-        length = np.sqrt(s @ s)
-        if (settings.rough or not finishes) and length <= _near_enough(view) and (structure.additive or (progress.solves and not view.fresh)):
+        force = np.linalg.norm(H @ s)  # the gradient that this step is to remove
+        settled = structure.additive or (progress.solves and not view.fresh)
+        if not finishes and settled and force * (min(force / last, 1.0) if progress.solves else 0.4) <= _near_enough(view):
             return x, step.duals, None
-        trial = focus.glance(x, step.duals, view)
+        trial = Focus(view.task).glance(x, step.duals, view)
         if trial.overshot:
             break
-        if finishes and trial.passes:
-            return x, step.duals, trial
         change = trial.gradient - view.gradient
+        if not (retune and retune(trial)) and finishes and trial.passes:
+            return x, step.duals, trial
         worse = change @ s > 2 * (s @ H @ s) and view.violation <= settings.tol and not trial.fresh
-        H = _smoothed_hessian(task, x[:d]) if length > view.gauge.scale and not worse else _bfgs(H, s, change)
+        moved_far = s @ s > view.gauge.scale**2 and not worse
+        H, last = _smoothed_hessian(trial) if moved_far else _bfgs(H, s, change), force
         progress.solves += 1
         progress.slow += trial.gap > 0.7 * view.gap and not trial.fresh and not structure.kinked
-        view = view if worse else trial
+        view = view if worse and not retune else trial
         if progress.slow > 3:
             break
     return view.x, view.duals, None
 
 
 def _near_enough(view: View) -> float:
-    """A step shorter than this leaves an error that the band covers, or that is below the sample's own."""
+    """A gradient that the band's rows can absorb, or, for a sample, one that is below its sampling error."""
     task = view.task
-    if "band" not in task.memo or not task.structure.additive:
-        task.memo["band"] = band_width(task, view.theta, task.structure.breaks, band_rows(task))
-    sampling = view.gauge.scale * np.sqrt(len(view.gradient) / task.survey.rows.n)
-    return 1.5 * max(task.memo["band"], sampling)
+    rows, heights = task.survey.rows, [h.hi - h.lo for h in task.structure.hinges if not h.soft]
+    if rows.count is not None or not heights:
+        return view.pull * np.sqrt(len(view.gradient) / rows.n) / (2 if rows.count is not None else 20)
+    return 0.15 * max(heights) * band_rows(task) / rows.n
 
 
 def _bfgs(H: Array, s: Array, change: Array) -> Array:
@@ -124,11 +139,15 @@ def _bfgs(H: Array, s: Array, change: Array) -> Array:
     return H + np.outer(change, change) / (change @ s) - np.outer(Hs, Hs) / (s @ Hs)
 
 
-def _smoothed_hessian(task: Task, theta: Array) -> Array:
-    """The sample's Hessian, with each sharp hinge spread over the nearest quarter of the rows."""
+def _smoothed_hessian(view: View) -> Array:
+    """The sample's Hessian, with each sharp hinge spread over the rows nearest to it."""
+    task, theta, gauge = view.task, view.theta, view.gauge
     structure, sample = task.structure, task.survey.sample
-    gauge = Gauge(task, theta)
-    widths = [np.quantile(np.abs(gauge.r - hinge.knot), 0.25) + gauge.noise for hinge in structure.hinges]
+    widths = []
+    for hinge in structure.hinges:  # a quarter of the rows, or fewer if the hinge is in a tail
+        tail = min(np.mean(gauge.r <= hinge.knot), np.mean(gauge.r >= hinge.knot))
+        count = min(max(int(len(gauge.r) * tail / 2), 2 * len(theta)), len(gauge.r) - 1)
+        widths.append(np.partition(np.abs(gauge.r - hinge.knot), count)[count] + gauge.noise)
 
     def curvature(r: Array) -> Array:
         h = structure.curve(r, 1e-2 * gauge.scale + gauge.noise)[2] if structure.curves else np.zeros(len(r))

@@ -90,12 +90,11 @@ def _attempt(task: Task, declared: Declaration, start: Array | None) -> tuple[Vi
 
     try:
         if declared.loss.needs_scale:
-            view = minimise_at_own_scale(task, structure_at, x, duals)[0]
-        else:
-            view = minimise(task, x, duals, warm=start is not None)
+            view, scale = minimise_at_own_scale(task, structure_at, x, duals)
+            return view, declared.loss.at_scale(scale), True
+        return minimise(task, x, duals, warm=start is not None), declared.loss, True
     except Stalled as stall:
         return stall.view, declared.loss.at_scale(tried[-1]), False
-    return view, declared.loss.at_scale(tried[-1]), True
 
 
 def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort, failed: list[tuple[View, Loss]]) -> Iterator[Task]:

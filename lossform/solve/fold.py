@@ -5,7 +5,7 @@ of each row is folded or kept on its own, under the key part·2⁴⁸ + row.
 """
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from lossform.terms.structure import Structure
 
 PART = 2**48
 ALL = slice(None)
+NO_BAND = -1.0  # keeps only the pinned rows and those that crossed
 
 
 class Plan(NamedTuple):
@@ -39,6 +40,7 @@ class Plan(NamedTuple):
     top_weight: float = 1.0  # the peak's rows are divided by this
     window: tuple[float, float] | None = None  # collect the |r| in this range, for their median
     out: Array | None = None  # where to store the residuals
+    out_is_previous: bool = False  # and whether it now holds those at `previous`
 
 
 class Kept(NamedTuple):
@@ -86,12 +88,16 @@ def fold(rows: Rows, plan: Plan) -> Fold:
 
 def _fold_block(plan: Plan, block: Block) -> Fold:
     structure, n = plan.structure, len(block.y)
-    r = block.residuals(plan.theta, None if plan.out is None else plan.out[block.start : block.start + n])
+    out = None if plan.out is None else plan.out[block.start : block.start + n]
+    before = None
+    if plan.previous is not None:
+        before = out.copy() if out is not None and plan.out_is_previous else block.residuals(plan.previous)
+    r = block.residuals(plan.theta, out)
     total = Fold(present=n, broken=not np.isfinite(r.sum()))
     present = None if block.w is None or block.w.all() else block.w > 0
     if present is not None:
         r, total.present = r * present, np.count_nonzero(present)
-    chooser = _Chooser(plan, block, r, present)
+    chooser = _Chooser(plan, block, r, before, present)
     if structure.hinges or structure.curves or structure.tilt:
         _fold_sum(chooser, total)
     total.value += structure.constant * block.weigh(np.ones(n)).sum() if structure.constant else 0.0
@@ -109,20 +115,19 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
 class _Chooser:
     """Chooses and copies out the rows of one block that are to be kept."""
 
-    def __init__(self, plan: Plan, block: Block, r: Array, present: Array | None) -> None:
-        self.plan, self.block, self.r, self.present = plan, block, r, present
+    def __init__(self, plan: Plan, block: Block, r: Array, before: Array | None, present: Array | None) -> None:
+        self.plan, self.block, self.r, self.before, self.present = plan, block, r, before, present
         self.everything = plan.band == np.inf
-        self.band: Any = plan.band
-        self.before = None
-        if plan.band is not None and not self.everything and (plan.structure.breaks or plan.cusps):
-            self.band = plan.band if plan.probe is None else plan.band * np.sqrt(leverage(block, plan.probe))
-            self.before = None if plan.previous is None else block.residuals(plan.previous)
+
+    @cached_property
+    def band(self) -> Any:
+        plan = self.plan
+        return plan.band if plan.probe is None else plan.band * np.sqrt(leverage(self.block, plan.probe))
 
     def near(self, points: Any) -> Array:
-        mask = np.zeros(len(self.r), dtype=bool)
-        for point in points:
-            mask |= np.abs(self.r - point) <= self.band
-        return mask
+        if self.plan.band == NO_BAND:
+            return np.zeros(len(self.r), dtype=bool)
+        return reduce(np.logical_or, (np.abs(self.r - point if np.any(point) else self.r) <= self.band for point in points))
 
     def choose(self, part: int, mask: Array | None) -> Any:
         """The rows in the mask and the pinned ones; without a mask, all."""
@@ -159,12 +164,13 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
         h = hinge.curvature(u) if plan.hessian else 0.0
         if plan.band is not None and (hinge.breaks or not plan.fold_squares):
             mask = None if chooser.everything else chooser.near(hinge.breaks)
-            if mask is not None and chooser.before is not None:
-                crossed = hinge.piece(u) != hinge.piece(hinge.slope(chooser.before))
-                crossed[chooser.choose(part, np.zeros_like(crossed))] = False
-                total.crossed += np.count_nonzero(crossed if chooser.present is None else crossed & chooser.present)
-                mask |= crossed & (total.crossed <= plan.limit)
             index = chooser.choose(part, mask)
+            if mask is not None and chooser.before is not None:
+                was = hinge.slope(chooser.before)
+                crossed = np.flatnonzero(hinge.piece(u) != hinge.piece(was) if hinge.soft else u != was)
+                crossed = crossed[~mask[crossed] if chooser.present is None else ~mask[crossed] & chooser.present[crossed]]
+                total.crossed += len(crossed)
+                index = np.append(index, crossed) if 0 < len(crossed) <= plan.limit else index
             total.kept.append(chooser.copy(part, index, d[index], hinge.lo, hinge.hi, hinge.soft, u[index]))
             withheld.append((index, u[index].copy()))
             if index is ALL or np.ndim(h) == 0:

@@ -8,6 +8,7 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.survey import is_small, leverage
 from lossform.solve import backends
+from lossform.solve.fold import NO_BAND
 from lossform.solve.proofs import prove_failure
 from lossform.solve.view import REACH, Duals, Task, View
 
@@ -53,19 +54,21 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
     """The small problem's solution, or the nearest thing to it; None if it has none."""
     task, unit = view.task, progress.unit(view)
     if task.structure.curved and hessian is None:  # damping that fades as the fit converges
-        hessian = np.eye(len(view.gradient)) * (0.01 * min(view.gap, 1.0) * view.pull / unit)
+        hessian = np.diag(task.frame.mass**2) * (0.01 * min(view.gap, 1.0) * view.pull / unit)
     request, pull = view.request(unit, hessian)
     best, complete = None, view.plan.band == np.inf or not len(view.keys)
+    if not complete and view.plan.band is not None and task.structure.kinked and task.structure.additive:
+        request = request._replace(far=50.0)  # so long a step would cross the folded rows anyway
     for answer in backends.answers(request, task.effort):
         if answer.z is not None and (best is None or answer.error < best.error):
             best = answer
         if answer.error <= task.settings.tol or task.settings.seconds_left < 0:
             break
+        if answer.status.startswith("unbounded") and not complete:
+            return None
         if not progress.failures:
             prove_failure(view, request.program, complete)
         progress.failures += 1
-        if answer.status.startswith("unbounded") and not complete:
-            return None
     task.effort.kept_rows = len(view.keys)
     if best is None:
         progress.idle += complete
@@ -134,8 +137,8 @@ class Focus:
         carried = self._carried(duals, last)
         return View(
             task, x, duals, cusps=cusps, probe=probe, **carried,
-            band=band_width(task, theta, points, self.count / (4 if crossings else 1), probe),
-            previous=last.theta if last and crossings else None, limit=self.count + len(carried["pinned"]) / 2,
+            band=NO_BAND if crossings and not cusps else band_width(task, theta, points, self.count, probe),
+            last=last if crossings and points else None, limit=self.count + len(carried["pinned"]) / 2,
         )  # fmt: skip
 
 

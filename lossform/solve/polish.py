@@ -15,13 +15,13 @@ from lossform.data.arrays import Array, Matrix, row_max
 from lossform.solve.certificate import project
 from lossform.solve.cones import polar_derivative
 from lossform.solve.normal import factor
-from lossform.solve.request import FAR, Answer, Request
+from lossform.solve.request import Answer, Request
 from lossform.terms.program import Program
 
 
 def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 300) -> Answer:
     """Improve (z, u), whose error is about `error`."""
-    program, _, yardstick, settings = request
+    program, _, yardstick, settings, _ = request
     P, c, A, b, lo, hi, soft = program[:7]
     aim = 1e-6 if settings.rough else min(1e-11 if program.cones else 1e-13, settings.tol / 10)
     width = np.minimum(hi - lo + 1e-100, 1.0)
@@ -61,7 +61,7 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
         t = _step_length(program, x, gain * along, along, v, step @ g, step @ bend)
         z, r, gradient = z + t * step, r - t * along, gradient + t * bend
         steps, inner = steps + 1, inner + 1
-        if np.abs(z).max() > FAR:
+        if np.abs(z).max() > request.far:
             return Answer(None, u, "unbounded", steps)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from lossform.data.arrays import Array, require_memory
 from lossform.data.rows import Rows
 from lossform.data.survey import Survey, survey
+from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.result import Fit
 from lossform.solve.driver import solve
@@ -47,7 +48,8 @@ class Problem:
     def fit(self, settings: Settings, start: Array | None = None) -> Fit:
         if self.rows.lazy and not settings.reduce:
             raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
-        return solve(self.declared, self.survey, settings, start)
+        with own_threads(self.rows.p):
+            return solve(self.declared, self.survey, settings, start)
 
     def fit_to(self, rows: Rows, settings: Settings, start: Array | None = None) -> Fit:
         """The same model on other rows: a subset, or other weights."""

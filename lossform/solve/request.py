@@ -10,8 +10,6 @@ from lossform.data.arrays import Array
 from lossform.solve.certificate import Yardstick, errors
 from lossform.terms.program import Program
 
-FAR = 1e8  # a step this long, in a program's units, counts as unbounded
-
 
 class Settings(NamedTuple):
     """How to solve: the options of `Model.fit`."""
@@ -39,6 +37,7 @@ class Request(NamedTuple):
     u: Array  # the duals to start from, with z = 0
     yardstick: Yardstick
     settings: Settings
+    far: float = 1e8  # a step this long counts as unbounded
 
     def error(self, z: Array, u: Array) -> float:
         found = errors(self.program.centred(z), u, self.yardstick.size)

@@ -49,6 +49,11 @@ class Task:
         return self.frame.seen if self.survey.shape.inflation > MAX_INFLATION else None
 
     @cached_property
+    def fine(self) -> float:
+        """Residuals are exact to the rounding of a number of this size. Cones cost four digits."""
+        return self.survey.levels[2] * (1e4 if self.frame.program.cones else 1.0)
+
+    @cached_property
     def top_weight(self) -> float:
         return top_weight(self.survey)
 
@@ -98,7 +103,7 @@ class Gauge:
         self.r = task.survey.pilot.whole.residuals(theta)
         self.sizes = np.sort(np.abs(self.r))
         self.scale = float(self.sizes[(len(self.r) - 1) // 2])
-        self.noise = ROUNDING * (task.survey.levels[2] + float(task.frame.magnitude @ np.abs(theta)))
+        self.noise = ROUNDING * (task.fine + float(task.frame.magnitude @ np.abs(theta)))
         self.margin = min(task.settings.tol, 1e-7) / 10 * self.scale + self.noise
 
     @property
@@ -120,6 +125,9 @@ class View:
         self.theta = x[: rows.p + 1]
         self.gauge = gauge or Gauge(task, self.theta)
         hessian = task.memo.get("hessian") if hessian is None else hessian
+        last = plan.pop("last", None)
+        if last is not None:
+            plan.update(previous=last.theta, out_is_previous=task.out is not None and task.out.x is last.x)
         self.plan = Plan(
             task.structure, self.theta, self.gauge.margin, hessian=hessian is None, whiten=task.whiten,
             top_weight=task.top_weight, window=task.window, out=task.out and task.out.values, **plan
@@ -183,7 +191,7 @@ class View:
             self.fold.kept = []
             require_memory(4 * len(b) * k, "The rows that must be solved together", "Use fewer columns or rows, or reduce=True.")
             A = Block(X, b, None, 0).project(frame.seen)
-            terms = abs(X) @ np.abs(self.theta[1:]) + (abs(self.theta[0]) + task.survey.levels[2])
+            terms = abs(X) @ np.abs(self.theta[1:]) + (abs(self.theta[0]) + task.fine)
             size = np.minimum(terms + np.abs(b), gauge.scale)
             slopes = u / weight
             u, known = duals.at(self.keys, slopes)
@@ -221,14 +229,16 @@ class View:
         task, frame, program = self.task, self.task.frame, self.program
         k, tol, weight = len(self.gradient), max(task.settings.tol, 1e-15), task.survey.rows.weight
         pull = self.pull or min(self._side_pull(self.gauge.unit), typical_slope(task.structure, task.survey, frame.reach[0]) or np.inf) or typical_slope(task.structure, task.survey, frame.reach[0]) or 1.0
-        blurred = frame.blur @ np.abs(self.theta) + frame.mass * task.survey.levels[2]
+        blurred = frame.blur @ np.abs(self.theta) + frame.mass * task.fine
         rounding = self.curvature * blurred + pull * (frame.magnitude @ np.abs(frame.seen) + (frame.mass == 0))
         force, share = np.abs(program.c), np.ones(len(program.c))
         force[k:] += 1e-6 * pull
         if frame.side.has_loss:
             force[:k] += ROUNDING * rounding / tol
         else:
-            force[:k], share[:k] = self.pull * frame.mass + ROUNDING * rounding / tol, 1e-3
+            # Where the fit is exact, only the side decides, however small it is beside the loss's slopes.
+            exact = frame.side.parts and abs(self.loss) <= 100 * self.gauge.noise * self.pull * weight
+            force[:k], share[:k] = self.pull * (1e-4 if exact else 1.0) * frame.mass + ROUNDING * rounding / tol, 1e-3
         force[: np.size(self.side_force)] += self.side_force + self.side_noise / tol
         size = self.size + self.noise / tol
         self.yardstick = Yardstick(size, force + 1e-300, share)
@@ -319,6 +329,11 @@ class View:
         force[: len(self.gradient)] += 1e-3 * task.frame.mass * (not self.pull or self.violation > 0)
         yardstick = Yardstick(program.by_cone((size / unit).clip(1e-4, 1.0)), force, share)
         return Request(program, self.u / pull, yardstick, task.settings), pull
+
+    def tilt(self, change: Array) -> None:
+        """Add to the folded rows' gradient."""
+        self.gradient = self.gradient + change
+        self.program = self.program._replace(c=self.program.c + np.pad(change, (0, len(self.program.c) - len(change))))
 
     def median(self) -> float:
         """The weighted median of |r|, or NaN if the task's window missed it."""

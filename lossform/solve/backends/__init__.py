@@ -50,9 +50,10 @@ def _candidates(request: Request) -> list[str]:
         return [solver]
     if len(program.integer):
         return _cvxpy_solvers()
+    simplex = [] if program.cones or program.soft.any() or program.P.diagonal().any() else ["highs"]
     if isinstance(program.A, np.ndarray) and all(group.kind == "soc" for group in program.cones):
-        return ["native"] if request.settings.rough else ["native", "clarabel", "highs"]
-    return ["clarabel", "scs", "highs"]
+        return ["native"] if request.settings.rough else ["native", "clarabel", *simplex]
+    return ["clarabel", *simplex, "scs"]
 
 
 def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:

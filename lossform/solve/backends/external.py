@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import nullcontext, redirect_stdout
+from io import StringIO
 from threading import Thread
 from typing import Any
 
@@ -44,7 +46,7 @@ INTERRUPTED = {"osqp": lambda raw: raw.info.status == "interrupted", "scs": lamb
 
 
 def solve(name: str, request: Request) -> Answer:
-    program, u, _, settings = request
+    program, u, settings = request.program, request.u, request.settings
     problem, z, rows, factor = _problem(program)
     seconds = min(max(settings.seconds_left, 1e-3), 1e7)
     options = (OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | dict(settings.options)
@@ -56,7 +58,8 @@ def solve(name: str, request: Request) -> Answer:
             raise Unsupported(name) from error
         try:
             verbose = options.pop("verbose", False)
-            raw = _waiting(lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1)
+            with nullcontext() if verbose else redirect_stdout(StringIO()):  # OSQP and SCS print their errors
+                raw = _waiting(lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1)
         except TimeoutError:
             return Answer(None, u, "user_limit")
         except Exception as error:  # each solver has its own types

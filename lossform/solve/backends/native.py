@@ -11,11 +11,11 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.solve.normal import factor
-from lossform.solve.request import FAR, Answer, Request, Unsupported
+from lossform.solve.request import Answer, Request, Unsupported
 
 
 def solve(request: Request) -> Answer:
-    program, u, _, settings = request
+    program, u, settings = request.program, request.u, request.settings
     if len(program.integer):
         raise Unsupported("native")
     z = np.zeros(len(program.c))
@@ -35,6 +35,9 @@ def interior_point(request: Request, shrink: float) -> Answer:
     count = max(np.count_nonzero(bounded), 1)
     inset = np.minimum(width / 2, 1 / max(np.count_nonzero(width == np.inf), 1))
     u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
+    if c.any() and (span := np.where(width < np.inf, width, 0.0)).any():  # all as far across their boxes as balances c
+        sweep, base = span @ A, np.where(span > 0, lo, u)
+        u = base + span * np.clip(sweep @ (c - base @ A) / (sweep @ sweep + 1e-300), 0.05, 0.95)
     s = np.where(bounded, [u - lo, hi - u], 1.0)
     typical = np.abs(b).clip(1e-6, 3.0) @ inset / max(len(b), 1)
     lam = (np.maximum([-b, b], 0.0) + typical / s) * bounded
@@ -67,7 +70,7 @@ def interior_point(request: Request, shrink: float) -> Answer:
         target = (mu * min(reached / (mu + 1e-300), 1) ** 3 - ds * dlam) / s
         dz, along, dlam, primal, dual = newton(target if mask is None else target * mask)
         primal, dual = min(0.995 * primal, 1.0), min(0.995 * dual, 1.0)
-        if not np.abs(z + primal * dz).max() < FAR:
+        if not np.abs(z + primal * dz).max() < request.far:
             return Answer(None, u, "unbounded" if np.isfinite(dz).all() else "solver_error", iteration)
         z += primal * dz
         r -= primal * along if linear else primal * along + dual * soft * ds[0]
