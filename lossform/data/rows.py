@@ -12,7 +12,7 @@ from lossform.data.arrays import Array, Matrix, dense, scale_rows, with_ones
 from lossform.data.threads import in_parallel
 from lossform.errors import InputError
 
-BLOCK_NUMBERS = 2**18
+BLOCK_NUMBERS = 700_000
 
 T = TypeVar("T")
 Names = tuple[str, ...] | None
@@ -136,6 +136,7 @@ class Rows:
         with np.errstate(all="ignore"):
             if self.n <= size:
                 return visit(self.whole)
+            size = -(-self.n // (2 * -(-self.n // (2 * size))))  # an even number of equal blocks
             firsts, batch = range(0, self.n, size), max(2**22 // self.p**2, 4)  # a result may be a p×p matrix
             for i in range(0, len(firsts), batch):
                 parts += in_parallel(lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch])

@@ -48,7 +48,7 @@ def own_threads(columns: int) -> Iterator[None]:
 
 def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """[work(item) for item in items], whatever the number of threads."""
-    count, results, todo = min(_threads.get(), len(items) // 3), [None] * len(items), iter(enumerate(items))
+    count, results, todo = min(_threads.get(), len(items) // 2), [None] * len(items), iter(enumerate(items))
 
     @np.errstate(all="ignore")
     def drain() -> None:

@@ -171,7 +171,7 @@ def report(view: View, loss: Loss, status: str) -> Fit:
         duals=[] if unchecked or view.overshot else _duals(view),
         variables=side.compiled.variables(x) if side.compiled else {},
         names=rows.names,
-        unidentified=tuple(rows.names[j] if rows.names else int(j) for j in open_columns),
+        unidentified=side.declared.m.labels(open_columns),
         loss=loss,
         effort=effort,
     )
@@ -194,6 +194,10 @@ def _duals(view: View) -> Any:
         dual = sparse.coo_array((duals.rows[held] * rows.weight / slopes[wall[held]], (duals.keys[held] % PART,)), shape=(rows.n,))
         values.append(dual.sum() if not rule.form.shape else dual if rows.lazy else dual.toarray())
         part += len(slopes)
-    if all(rule.name is None for rule in rules):
+    return duals_by_name([rule.name for rule in rules], values)
+
+
+def duals_by_name(names: list[Any], values: list[Any]) -> Any:
+    if all(name is None for name in names):
         return values
-    return {i if rule.name is None else rule.name: value for i, (rule, value) in enumerate(zip(rules, values, strict=True))}
+    return {i if name is None else name: value for i, (name, value) in enumerate(zip(names, values, strict=True))}

@@ -11,6 +11,7 @@ from lossform.errors import InputError
 from lossform.result import Fit
 from lossform.solve.driver import solve
 from lossform.solve.request import Settings
+from lossform.solve.wide import solve_wide
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.symbols import Symbols
 
@@ -48,6 +49,8 @@ class Problem:
     def fit(self, settings: Settings, start: Array | None = None) -> Fit:
         if self.rows.lazy and not settings.reduce:
             raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
+        if (fit := solve_wide(self.terms, self.m, self.rows, settings, start)) is not None:
+            return fit
         with own_threads(self.rows.p):
             return solve(self.declared, self.survey, settings, start)
 

@@ -335,6 +335,15 @@ class View:
         self.gradient = self.gradient + change
         self.program = self.program._replace(c=self.program.c + np.pad(change, (0, len(self.program.c) - len(change))))
 
+    def slopes(self, r: Array) -> Array:
+        """The weighted slope of each row's loss: the derivative for folded rows, and the dual for kept ones."""
+        rows = self.task.survey.rows
+        slopes = self.task.structure.derivatives(r, self.gauge.margin)[0]
+        slopes = slopes if rows.w is None else np.where(rows.w > 0, rows.w * slopes, 0.0)
+        if self.kept is not None:
+            np.add.at(slopes, self.keys % PART, self.duals.rows * rows.weight * self.kept.table[5] - self.kept.table[4])
+        return slopes
+
     def median(self) -> float:
         """The weighted median of |r|, or NaN if the task's window missed it."""
         inside = np.concatenate(self.fold.inside, axis=1)

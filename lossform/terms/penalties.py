@@ -29,6 +29,10 @@ class Penalty(Term):
         """What is left of a force on coefficients at 0, after the penalty has resisted all it can."""
         return force
 
+    def stiffness(self, m: Symbols) -> Array:
+        """α, if the penalty is ½Σαⱼ·coefⱼ²; else zeros."""
+        return np.zeros(m.p)
+
     @classmethod
     def of(cls, value: Any) -> "Penalty":
         if isinstance(value, Penalty):
@@ -80,6 +84,9 @@ class Ridge(_Separable):
 
     def program(self, m: Symbols) -> Program:
         return Program.empty(m.p + 1)._replace(P=np.diag(np.append(0.0, self._alphas(m))))
+
+    def stiffness(self, m: Symbols) -> Array:
+        return self._alphas(m)
 
 
 class Lasso(_Separable):

@@ -33,6 +33,10 @@ class Symbols:
         """y − prediction, for all rows in the user's order."""
         return cp.Variable(self.n, name="residuals")
 
+    def labels(self, columns: Any) -> tuple[Any, ...]:
+        """These columns by name, or by position if they have no names."""
+        return tuple(self.names[j] if self.names else int(j) for j in columns)
+
     def predict(self, X: Any) -> cp.Expression:
         return sparse.csr_array(read_new(X, self.p, self.names)) @ self.coef + self.intercept
 
