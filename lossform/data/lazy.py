@@ -34,9 +34,13 @@ def read_data(X: Any, y: Any, weights: Any = None) -> Rows:
     given = {"X": X, "y": y} | ({} if weights is None else {"weights": weights})
     if not any(map(is_lazy, given.values())):
         return read_rows(X, y, weights)
+    return _counted(X, y, weights, _partitions(given))
+
+
+def _counted(X: Any, y: Any, weights: Any, parts: list[Any]) -> "LazyRows":
+    """The first pass: check each partition, count its rows and its weight, and draw a sample."""
     import dask
 
-    parts = _partitions(given)
     quota = -(-min(FIRST_SAMPLE, 2**23 // _width(X)) // len(parts))
     firsts = dask.compute(*(dask.delayed(_first_look)(part, quota, i) for i, part in enumerate(parts)))
     sizes, totals, samples = zip(*firsts, strict=True)
@@ -99,6 +103,13 @@ class LazyRows(Rows):
         pieces = self._each(compute, np.concatenate)
         return da.concatenate([da.from_delayed(values, (size,), dtype) for values, size in pieces])
 
+    def reweighted(self, weigh: Callable[[Block], Array]) -> "LazyRows":
+        """The same rows with weights that each worker computes."""
+        import dask
+
+        change = dask.delayed(partial(_with_weights, weigh), name=f"reweigh-{_token()}")
+        return _counted(self.X, self.y, True, [change(part) for part in self.parts])
+
     def draw(self, size: int, seed: int = 0) -> Rows:
         sample = self.first if size >= self.first.n else self.first.draw(size, seed)
         return sample if self.origin is None else replace(sample, origin=self.origin)
@@ -152,6 +163,10 @@ def _rows_of(part: dict[str, Any]) -> Rows:
     X, names = read_matrix(part["X"])
     y, w = (read_vector(part[what], what, X.shape[0]) if what in part else None for what in ("y", "weights"))
     return Rows(X, y, None if w is None else w.astype(float, copy=False), names)
+
+
+def _with_weights(weigh: Callable[[Block], Array], part: dict[str, Any]) -> dict[str, Any]:
+    return {"X": part["X"], "y": part["y"], "weights": _rows_of(part).rowwise(weigh)}
 
 
 def _first_look(part: dict[str, Any], quota: int, seed: int) -> tuple[int, float, Rows]:

@@ -64,11 +64,20 @@ class Survey:
 
     def coarser(self) -> "Survey":
         """The survey of the sample."""
-        sample = self.sample if is_small(self.sample) else self._draw(self.sample)
+        sample = self.sample if is_small(self.sample) else self.draw(self.sample, sample_size(self.sample))
         return replace(self, rows=self.sample, sample=sample)
 
-    def _draw(self, rows: Rows) -> Rows:
-        return rows.draw(sample_size(rows)) if self.even else draw_by_leverage(rows, self.shape, sample_size(rows))
+    def draw(self, rows: Rows, size: int) -> Rows:
+        return rows.draw(size) if self.even else draw_by_leverage(rows, self.shape, size)
+
+    @cached_property
+    def reach(self) -> Array | None:
+        """√leverage of each row, if the rows are in memory."""
+        return None if self.rows.lazy else self.rows.rowwise(partial(reach_of, probe=self.shape.probe))
+
+    @cached_property
+    def sample_reach(self) -> Array:
+        return self.sample.rowwise(partial(reach_of, probe=self.shape.probe))
 
     @cached_property
     def levels(self) -> tuple[float, float, float]:
@@ -103,7 +112,7 @@ def survey(rows: Rows, intercept: bool) -> Survey:
     if origin.any():
         rows, sample = rows.moved(origin), sample.moved(origin)
     if small:
-        return Survey(rows, sample, sample, origin, _shape(sample, origin, intercept), True)
+        return Survey(rows, sample, sample, origin, shape_of(sample, origin, intercept), True)
 
     pilot_size = max(1000, 6 * rows.p)
     pilot = sample if sample.n <= 2 * pilot_size else sample.draw(pilot_size)
@@ -112,7 +121,7 @@ def survey(rows: Rows, intercept: bool) -> Survey:
         share = pilot.w / pilot.count * pilot.count.sum() / pilot.weight  # type: ignore[union-attr]
         if (leverage(pilot.whole, shape.probe) * share).max() < 3 + 25 / (rows.p + 1):
             return Survey(rows, sample, pilot, origin, shape, True)
-    shape = _shape(rows, origin, intercept)
+    shape = shape_of(rows, origin, intercept)
     sample = draw_by_leverage(rows, shape, sample_size(rows))
     pilot = sample if sample.n <= 2 * pilot_size else draw_by_leverage(sample, shape, pilot_size)
     return Survey(rows, sample, pilot, origin, shape, False)
@@ -121,6 +130,10 @@ def survey(rows: Rows, intercept: bool) -> Survey:
 def leverage(block: Block, probe: Array) -> Array:
     Z = block.project(probe)
     return np.einsum("ij,ij->i", Z, Z)
+
+
+def reach_of(block: Block, probe: Array) -> Array:
+    return np.sqrt(leverage(block, probe), dtype=np.float32) + np.float32(1e-30)
 
 
 def draw_by_leverage(rows: Rows, shape: Shape, size: int) -> Rows:
@@ -148,7 +161,7 @@ def _offsets(sample: Rows) -> Array:
     return np.where(np.abs(middle) > 10 * (values[-1 - tenth] - values[tenth]), middle, 0.0)
 
 
-def _shape(rows: Rows, origin: Array, intercept: bool) -> Shape:
+def shape_of(rows: Rows, origin: Array, intercept: bool) -> Shape:
     return _shape_by_cholesky(rows, intercept) or _shape_by_svd(rows, origin, intercept)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.data.survey import is_small
-from lossform.solve.loop import Focus, Progress, Stalled, band_rows, settle, solve_small
+from lossform.solve.loop import Focus, Progress, Stalled, band_rows, resolution, settle, solve_small
 from lossform.solve.view import Duals, Gauge, Task, View, with_structure
 
 
@@ -24,7 +24,7 @@ def minimise(task: Task, x: Array, duals: Duals, warm: bool = False) -> View:
         x, duals, view = glide(task, x, duals)
         if view is not None:
             return view
-    return settle(task, x, duals)
+    return settle(task, x, duals, creep if can_glide(task) and task.structure.kinked and task.structure.additive else None)
 
 
 def first_guess(task: Task) -> tuple[Array, Duals]:
@@ -88,7 +88,7 @@ def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | N
     """
     structure, settings = task.structure, task.settings
     finishes = settings.is_native and not (structure.kinked or settings.rough)
-    task = task if finishes else replace(task, settings=settings._replace(solver="auto", options={}, rough=True))
+    task = task if finishes else _rough(task)
     view = Focus(task).glance(x, duals)
     if view.overshot:
         return x, duals, None
@@ -110,15 +110,46 @@ def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | N
         change = trial.gradient - view.gradient
         if not (retune and retune(trial)) and finishes and trial.passes:
             return x, step.duals, trial
-        worse = change @ s > 2 * (s @ H @ s) and view.violation <= settings.tol and not trial.fresh
+        rose = change @ s > 2 * (s @ H @ s) or (not retune and trial.objective > view.objective + resolution(view))
+        worse = rose and view.violation <= settings.tol and not trial.fresh
         moved_far = s @ s > view.gauge.scale**2 and not worse
         H, last = _smoothed_hessian(trial) if moved_far else _bfgs(H, s, change), force
         progress.solves += 1
-        progress.slow += trial.gap > 0.7 * view.gap and not trial.fresh and not structure.kinked
+        if structure.kinked:
+            progress.slow += (2 if task.survey.even else 4) * (worse or trial.gap > view.gap) * structure.additive
+        else:
+            progress.slow += trial.gap > 0.7 * view.gap and not trial.fresh
         view = view if worse and not retune else trial
         if progress.slow > 3:
             break
+    if structure.kinked and structure.additive and settings.seconds_left > 0:
+        return *creep(view), None
     return view.x, view.duals, None
+
+
+def creep(start: View, count: float | None = None) -> tuple[Array, Duals]:
+    """Where gliding overshoots, as with rare kinds of rows or extreme quantiles: keep a band of rows
+    exactly, and let a fading multiple of the Hessian stand for the crossings of the others."""
+    focus, H, damping = Focus(_rough(start.task)), _smoothed_hessian(start), 0.2
+    focus.uneven, focus.count = True, count or focus.count
+    view = focus.look(start.x, Duals(start.duals.side))
+    for _ in range(15):
+        if view.overshot or (step := solve_small(view, Progress(view), damping * H)) is None:
+            break
+        x, duals = view.task.frame.moved(view.x, step.z, step.duals.side), Duals(step.duals.side)
+        left = np.linalg.norm(damping * H @ step.z[: len(H)])
+        if left <= _near_enough(view) / 2 or view.task.settings.seconds_left < 0:
+            return x, duals
+        trial = focus.look(x, duals)
+        if trial.objective <= view.objective + resolution(view) or view.violation > 1e-6:
+            view, damping = trial, damping / 3
+        else:
+            damping *= 5
+    return view.x, Duals(view.duals.side)
+
+
+def _rough(task: Task) -> Task:
+    return replace(task, settings=task.settings._replace(solver="auto", options={}, rough=True, tol=1e-5))
 
 
 def _near_enough(view: View) -> float:
@@ -127,7 +158,9 @@ def _near_enough(view: View) -> float:
     rows, heights = task.survey.rows, [h.hi - h.lo for h in task.structure.hinges if not h.soft]
     if rows.count is not None or not heights:
         return view.pull * np.sqrt(len(view.gradient) / rows.n) / (2 if rows.count is not None else 20)
-    return 0.15 * max(heights) * band_rows(task) / rows.n
+    # Rows on the light side of a lopsided kink are few, so that side sets what a band can absorb.
+    balance = min(2 * np.sqrt(max(h.hi, 0) * max(-h.lo, 0)) / (h.hi - h.lo) or 1.0 for h in task.structure.hinges if not h.soft)
+    return (0.15 if task.survey.even else 0.1 * balance) * max(heights) * band_rows(task) / rows.n
 
 
 def _bfgs(H: Array, s: Array, change: Array) -> Array:
@@ -143,6 +176,8 @@ def _smoothed_hessian(view: View) -> Array:
     """The sample's Hessian, with each sharp hinge spread over the rows nearest to it."""
     task, theta, gauge = view.task, view.theta, view.gauge
     structure, sample = task.structure, task.survey.sample
+    if sample.n < 30 * len(theta) and not (structure.kinked or task.settings.rough):
+        sample = task.survey.rows  # so rough a Hessian would cost more passes than the exact one does
     widths = []
     for hinge in structure.hinges:  # a quarter of the rows, or fewer if the hinge is in a tail
         tail = min(np.mean(gauge.r <= hinge.knot), np.mean(gauge.r >= hinge.knot))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,11 @@ from lossform.solve.explain import explain_infeasible, explain_unbounded, explai
 from lossform.solve.fold import PART, first_wall
 from lossform.solve.frame import Frame
 from lossform.solve.snapping import Snapper
-from lossform.solve.loop import Stalled, rank
+from lossform.solve.loop import Focus, Stalled, rank
 from lossform.solve.request import Settings, Unsupported
 from lossform.solve.scale import minimise_at_own_scale
 from lossform.solve.side import Side
-from lossform.solve.view import Residuals, Task, View, typical_slope
+from lossform.solve.view import Duals, Residuals, Task, View, typical_slope
 from lossform.terms.declaration import Declaration
 from lossform.terms.losses import Loss
 from lossform.terms.structure import Structure
@@ -79,10 +80,7 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
 
 
 def _attempt(task: Task, declared: Declaration, start: Array | None) -> tuple[View, Loss, bool]:
-    (x, duals), origin, tried = first_guess(task), task.survey.origin, [np.inf]
-    if start is not None:
-        x[: len(start)] = start
-        x[0] -= origin[0] - origin[1:] @ start[1:]
+    (x, duals), tried = _starting_at(task, start), [np.inf]
 
     def structure_at(s: float) -> Structure:
         tried.append(s)
@@ -103,18 +101,7 @@ def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Ef
     then each capped at the size it has in the best point so far.
     Last, a loss that defeats Newton's method goes to CVXPY whole."""
     rows, given = survey.rows, declared.loss_structure
-    out = None if rows.lazy else Residuals(np.empty(rows.n))
-
-    def task(whole: bool, cap: Array | float = np.inf, near: Array | None = None) -> Task:
-        structure = declared.walls if whole or given is None else given + declared.walls if declared.rules else given
-        side, how = Side.of(declared, survey, cap, whole, near), settings
-        if len(side.program.integer):  # one solve must do, since no check can follow it
-            if structure.curved:
-                return task(True)
-            how = settings._replace(reduce=False)
-        pull = typical_slope(structure, survey, survey.levels[1]) if side.parts else 0.0
-        return Task(survey, structure, Frame.of(survey, side, cap, pull), how, effort, out)
-
+    task = partial(pose, declared, survey, settings, effort, None if rows.lazy else Residuals(np.empty(rows.n)))
     whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
     yield (first := task(whole))
     side = first.frame.side
@@ -128,6 +115,40 @@ def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Ef
             yield task(whole, np.abs(best.theta[1:]) + first.frame.reach[1 : rows.p + 1].min())
     if not whole and first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
         yield task(True)
+
+
+def pose(
+    declared: Declaration, survey: Survey, settings: Settings, effort: Effort, out: Residuals | None = None,
+    whole: bool = False, cap: Array | float = np.inf, near: Array | None = None,
+) -> Task:  # fmt: skip
+    """One way to pose the problem. If `whole`, the loss goes to CVXPY with the other expressions."""
+    given = declared.loss_structure
+    structure = declared.walls if whole or given is None else given + declared.walls if declared.rules else given
+    side = Side.of(declared, survey, cap, whole, near)
+    if len(side.program.integer):  # one solve must do, since no check can follow it
+        if structure.curved:
+            return pose(declared, survey, settings, effort, out, whole=True)
+        settings = settings._replace(reduce=False)
+    pull = typical_slope(structure, survey, survey.levels[1]) if side.parts else 0.0
+    return Task(survey, structure, Frame.of(survey, side, cap, pull), settings, effort, out)
+
+
+def evaluate(declared: Declaration, survey: Survey, theta: Array) -> Fit:
+    """The user's θ as a fit, with its residuals and objective but without a check."""
+    residuals = replace(survey.rows, origin=None).rowwise(lambda block: block.residuals(theta))
+    loss = declared.loss.at_scale(float(np.median(np.abs(residuals)))) if declared.loss.needs_scale else declared.loss
+    task = pose(replace(declared, loss=loss, rules=()), survey, Settings(), Effort())
+    view = Focus(task).glance(*_starting_at(task, theta))
+    objective = np.nan if task.frame.side.compiled and task.frame.side.compiled.own else view.loss + task.frame.side.value(np.pad(theta, (0, len(view.x) - len(theta))))
+    return replace(report(view, loss, "estimate", residuals), coef=theta[1:], intercept=float(theta[0]), objective=float(objective), gap=None, violation=0.0)
+
+
+def _starting_at(task: Task, theta: Array | None) -> tuple[Array, Duals]:
+    x, duals = first_guess(task)
+    if theta is not None:
+        x[: len(theta)] = theta
+        x[0] -= task.survey.origin[0] - task.survey.origin[1:] @ theta[1:]
+    return x, duals
 
 
 def _caps(task: Task) -> Array:
@@ -144,7 +165,7 @@ def _caps(task: Task) -> Array:
     return np.geomspace(top, bottom, int(np.clip(np.log10(top / bottom) / 2.5 + 2, 2, 16)))[1:]
 
 
-def report(view: View, loss: Loss, status: str) -> Fit:
+def report(view: View, loss: Loss, status: str, residuals: Any = None) -> Fit:
     """The view's point in the user's terms. Its `seconds` are for the caller to fill in."""
     task, side, theta = view.task, view.task.frame.side, view.theta
     rows, effort = task.survey.rows, task.effort
@@ -152,7 +173,8 @@ def report(view: View, loss: Loss, status: str) -> Fit:
     if side.compiled and side.origin.any():  # bounds on the intercept, which the offsets hid
         held = view.duals.side != 0
         Snapper(side.as_given, 1).snap(x[: len(side.as_given.c)], held, np.full(len(x), 1e-5 * abs(x[0] - theta[0])) * (np.arange(len(x)) == 0))
-    residuals = task.out.values if task.out and task.out.x is view.x else rows.rowwise(lambda block: block.residuals(theta))
+    if residuals is None:
+        residuals = task.out.values if task.out and task.out.x is view.x else rows.rowwise(lambda block: block.residuals(theta))
     with np.errstate(all="ignore"):
         objective = view.loss + side.value(x)
     open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix
 from lossform.data.rows import Block, Rows
-from lossform.data.survey import leverage
+from lossform.data.survey import reach_of
 from lossform.terms.program import NONE
 from lossform.terms.structure import Structure
 
@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     margin: float  # curves are not differentiated nearer to a cusp than this
     band: float | None = None  # keep the rows this near a break; None keeps no row, ∞ every row
     probe: Array | None = None  # if given, each row's band grows with its leverage
+    reach: Array | None = None  # by these factors, if they are already known
+    rare: float = np.inf  # rows whose factor is above this are kept wherever they are
     pinned: Array = NONE  # the sorted keys of rows to keep in any case
     previous: Array | None = None  # keep the rows that crossed a break since this θ
     limit: float = np.inf  # but give up if more than this many did
@@ -122,7 +124,11 @@ class _Chooser:
     @cached_property
     def band(self) -> Any:
         plan = self.plan
-        return plan.band if plan.probe is None else plan.band * np.sqrt(leverage(self.block, plan.probe))
+        if plan.probe is None:
+            return plan.band
+        here = slice(self.block.start, self.block.start + len(self.r))
+        reach = reach_of(self.block, plan.probe) if plan.reach is None else plan.reach[here]
+        return np.where(reach > plan.rare, np.inf, np.float64(plan.band) * reach)
 
     def near(self, points: Any) -> Array:
         if self.plan.band == NO_BAND:

@@ -1,15 +1,17 @@
 """The reduction loop: fold the rows, solve the small problem, check all rows, repeat."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.survey import is_small, leverage
+from lossform.data.survey import is_small
 from lossform.solve import backends
 from lossform.solve.fold import NO_BAND
 from lossform.solve.proofs import prove_failure
+from lossform.solve.ties import merge_ties
 from lossform.solve.view import REACH, Duals, Task, View
 
 MAX_ROUNDS = 300
@@ -22,8 +24,11 @@ class Stalled(Exception):
         self.view = view
 
 
-def settle(task: Task, x: Array, duals: Duals) -> View:
-    """Solve the task from x. Rows are only ever added to the kept set, so the loop ends."""
+def settle(task: Task, x: Array, duals: Duals, nearer: Callable[[View, float], tuple[Array, Duals]] | None = None) -> View:
+    """Solve the task from x. Either rows join the kept set or the band widens, so the loop ends.
+
+    `nearer` may offer a better point to start again from, when a band was too thin.
+    """
     focus = Focus(task)
     view = focus.look(x, duals)
     progress = Progress(view)
@@ -36,7 +41,8 @@ def settle(task: Task, x: Array, duals: Duals) -> View:
         trial = None if step is None else advance(view, step, focus)
         if trial is None or trial.overshot:  # too many rows were folded, or the model of the curves is poor
             progress.idle += not focus.widen()
-            view = focus.look(view.x, view.duals, view)
+            restart = nearer is not None and focus.count < task.survey.rows.n
+            view = focus.look(*nearer(view, focus.count / 2)) if nearer and restart else focus.look(view.x, view.duals, view)
         else:
             focus.cusps |= progress.record(view, trial)
             view = trial
@@ -59,6 +65,7 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
     best, complete = None, view.plan.band == np.inf or not len(view.keys)
     if not complete and view.plan.band is not None and task.structure.kinked and task.structure.additive:
         request = request._replace(far=50.0)  # so long a step would cross the folded rows anyway
+    request, share_out = merge_ties(request)
     for answer in backends.answers(request, task.effort):
         if answer.z is not None and (best is None or answer.error < best.error):
             best = answer
@@ -77,7 +84,7 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
     progress.idle += 2 * (best.error > max(task.settings.tol, 1e-4))
     length = np.abs(best.z).max()
     progress.floor = unit * length if length > REACH / 100 else 0.0
-    return Step(unit * best.z, view.split(pull * best.u), progress.idle != 3)
+    return Step(unit * best.z, view.split(pull * share_out(best.u)), progress.idle != 3)
 
 
 def advance(view: View, step: Step, focus: "Focus") -> View | None:
@@ -89,13 +96,13 @@ def advance(view: View, step: Step, focus: "Focus") -> View | None:
         if not task.structure.curved or trial.fold.crossed > trial.plan.limit or trial.passes:
             return trial
         infeasible = view.violation > task.settings.tol and not trial.overshot
-        if infeasible or trial.objective <= view.objective + _resolution(view) or task.settings.seconds_left < 0:
+        if infeasible or trial.objective <= view.objective + resolution(view) or task.settings.seconds_left < 0:
             return trial
         focus.cusps |= t < 1
     return None
 
 
-def _resolution(view: View) -> float:
+def resolution(view: View) -> float:
     """How much of the objective is rounding error."""
     return 1e-12 * (abs(view.loss) + abs(view.side_value)) + view.gauge.noise * view.pull * view.task.survey.rows.weight
 
@@ -114,7 +121,7 @@ class Focus:
     def widen(self) -> bool:
         """Keep more rows from now on; False if there are no more."""
         more = self.count < self.task.survey.rows.n or (bool(self.task.structure.curves) and not self.cusps)
-        self.count, self.cusps, self.uneven = 3 * self.count, True, True
+        self.count, self.cusps, self.uneven = 2.5 * self.count, True, True
         return more and not (self.task.structure.quadratic and self.task.structure.additive)
 
     def glance(self, x: Array, duals: Duals, last: View | None = None) -> View:
@@ -136,8 +143,8 @@ class Focus:
         points = task.structure.breaks + (task.structure.cusps if cusps else ())
         carried = self._carried(duals, last)
         return View(
-            task, x, duals, cusps=cusps, probe=probe, **carried,
-            band=NO_BAND if crossings and not cusps else band_width(task, theta, points, self.count, probe),
+            task, x, duals, cusps=cusps, probe=probe, reach=task.survey.reach if self.uneven else None, rare=np.sqrt(n / self.count), **carried,
+            band=NO_BAND if crossings and not cusps else band_width(task, theta, points, self.count, self.uneven),
             last=last if crossings and points else None, limit=self.count + len(carried["pinned"]) / 2,
         )  # fmt: skip
 
@@ -148,15 +155,15 @@ def band_rows(task: Task) -> float:
     return 2.5 * ((rows.p + 3) ** 2 * rows.n) ** (1 / 3)
 
 
-def band_width(task: Task, theta: Array, points: tuple[float, ...], count: float, probe: Array | None = None) -> float:
+def band_width(task: Task, theta: Array, points: tuple[float, ...], count: float, uneven: bool) -> float:
     """The distance from the points within which the sample expects `count` rows."""
     sample = task.survey.sample
     if not points:
         return 0.0
     r = sample.rowwise(lambda block: block.residuals(theta))
     distance = np.min([np.abs(r - point) for point in points], axis=0)
-    if probe is not None:
-        distance /= np.sqrt(sample.rowwise(lambda block: leverage(block, probe))) + 1e-300
+    if uneven:
+        distance /= task.survey.sample_reach
     stands_for = np.ones(sample.n) if sample.count is None else sample.count
     if task.survey.rows.count is not None:
         stands_for = stands_for * (task.survey.rows.n / stands_for.sum())
@@ -193,7 +200,7 @@ class Progress:
     def record(self, old: View, new: View) -> bool:
         """Take note of a step. True once Newton's method has proved slow."""
         self.solves += 1
-        fell = new.objective < old.objective - _resolution(old)
+        fell = new.objective < old.objective - resolution(old)
         gained = new.gap < min(old.gap, self.best.gap) / 2 or fell or new.fresh or self.solves == 1
         self.idle += not gained
         self.slow += new.gap > old.gap / 3

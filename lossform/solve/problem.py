@@ -9,7 +9,7 @@ from lossform.data.survey import Survey, survey
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.result import Fit
-from lossform.solve.driver import solve
+from lossform.solve.driver import evaluate, solve
 from lossform.solve.request import Settings
 from lossform.solve.wide import solve_wide
 from lossform.terms.declaration import Declaration, Terms
@@ -54,6 +54,9 @@ class Problem:
         with own_threads(self.rows.p):
             return solve(self.declared, self.survey, settings, start)
 
-    def fit_to(self, rows: Rows, settings: Settings, start: Array | None = None) -> Fit:
-        """The same model on other rows: a subset, or other weights."""
-        return solve(self.declared, survey(rows, self.terms.intercept), settings, start)
+    def fit_to(self, rows: Rows, settings: Settings, start: Array | None = None, declared: Declaration | None = None) -> Fit:
+        """The same model, or a variant of its declaration, on other rows: a subset, or other weights."""
+        return solve(declared or self.declared, survey(rows, self.terms.intercept), settings, start)
+
+    def evaluate(self, theta: Array) -> Fit:
+        return evaluate(self.declared, self.survey, theta)

@@ -41,7 +41,7 @@ class Task:
     memo: dict[str, Any] = field(default_factory=dict)
 
     def on_sample(self) -> "Task":
-        settings = self.settings._replace(solver="auto", options={}, rough=True, tol=1e-3)
+        settings = self.settings._replace(solver="auto", options={}, rough=True, tol=1e-3 if self.survey.even else 1e-5)
         return Task(self.survey.coarser(), self.structure, self.frame, settings, Effort())
 
     @cached_property

@@ -18,12 +18,41 @@ def solve(request: Request) -> Answer:
     program, u, settings = request.program, request.u, request.settings
     if len(program.integer):
         raise Unsupported("native")
-    z = np.zeros(len(program.c))
+    start = Answer(np.zeros(len(program.c)), u, "optimal")
+    if program.cones or not len(u):
+        return start
     kinks = np.count_nonzero(program.soft * np.minimum(program.hi - program.lo, 1.0) <= 1e-3)
-    few = kinks == 0 or (kinks <= 2 * len(z) and program.P.diagonal().sum() + program.soft.sum() > 1e-3)
-    if few or program.cones or (u.any() and request.error(z, u) < 1e-4):
-        return Answer(z, u, "optimal")
-    return interior_point(request, 1e-2 if settings.rough else 1e-6)
+    bends = program.P.diagonal().any() or program.soft.any()
+    if bends and kinks <= 3 * len(program.c) and (answer := active_set(request)):
+        return answer
+    if not kinks or (u.any() and request.error(start.z, u) < 1e-4):
+        return start
+    return interior_point(request, 10 * settings.tol if settings.rough else 1e-6)
+
+
+def active_set(request: Request) -> Answer | None:
+    """Guess each row's piece from its dual and residual, solve for that guess, and repeat until it stands.
+
+    This takes a few steps if the objective bends in every direction. None if it does not settle.
+    """
+    P, c, A, b, lo, hi, soft = request.program[:7]
+    u, r, pieces, damping = request.u, b, None, np.full(len(c), 1e-12)
+    stiffness = 1 / (soft + 1e-9)
+    sigma = np.where(soft > 0, stiffness * 1e9, 0.5)
+    sigma, keep = sigma / (1 + sigma * soft), 1 / (1 + sigma * soft)
+    for iteration in range(16):
+        x = keep * u + sigma * r
+        old, pieces = pieces, (x >= hi).view(np.int8) - (x <= lo).view(np.int8)
+        if old is not None and (pieces == old).all():
+            return Answer(z, u, "optimal", iteration)  # noqa: F821
+        v, d = np.minimum(np.maximum(x, lo), hi), stiffness * ((pieces == 0) & (hi > lo))
+        v += d * (b - soft * v)
+        z: Array = factor(P, A, d, damping)(v @ A - c)
+        if not np.abs(z).max() < 100:
+            break
+        along = A @ z
+        u, r = v - d * along, b - along
+    return None
 
 
 def interior_point(request: Request, shrink: float) -> Answer:
@@ -37,9 +66,9 @@ def interior_point(request: Request, shrink: float) -> Answer:
     u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
     if c.any() and (span := np.where(width < np.inf, width, 0.0)).any():  # all as far across their boxes as balances c
         sweep, base = span @ A, np.where(span > 0, lo, u)
-        u = base + span * np.clip(sweep @ (c - base @ A) / (sweep @ sweep + 1e-300), 0.05, 0.95)
+        u = base + span * np.clip(sweep @ (c - base @ A) / (sweep @ sweep + 1e-300), 0.002, 0.998)
     s = np.where(bounded, [u - lo, hi - u], 1.0)
-    typical = np.abs(b).clip(1e-6, 3.0) @ inset / max(len(b), 1)
+    typical = np.abs(b).clip(1e-6, 3.0) @ np.minimum(inset, s.min(axis=0)) / max(len(b), 1)
     lam = (np.maximum([-b, b], 0.0) + typical / s) * bounded
     softness = np.where(width > 0, soft + 1e-9 * ~bounded.any(axis=0), np.inf)
     linear = not (soft.any() or P.diagonal().any())
@@ -59,7 +88,7 @@ def interior_point(request: Request, shrink: float) -> Answer:
         primal, dual = 1 / max(-change.min(), 1e-9), 1 / max(-relative.min(), 1e-9)
         return dz, along, change * lam, *((primal, dual) if linear else (min(primal, dual),) * 2)
 
-    for iteration in range(1, 101):  # noqa: B007
+    for iteration in range(1, 201):  # noqa: B007
         mu = np.vdot(s, lam) / count
         ratio, positive = lam / s, lam if mask is None else lam + ~bounded
         d = 1 / (ratio[0] + ratio[1] + softness)
@@ -67,10 +96,12 @@ def interior_point(request: Request, shrink: float) -> Answer:
         residual = u @ A - c if linear else u @ A - c - P @ z
         _, _, dlam, primal, dual = newton(None)
         reached = np.vdot(s + min(dual, 1) * ds, lam + min(primal, 1) * dlam) / count
-        target = (mu * min(reached / (mu + 1e-300), 1) ** 3 - ds * dlam) / s
+        trust = min(3 * primal, 3 * dual, 1.0)  # the second-order term misleads if the predictor was cut short
+        target = (mu * min(reached / (mu + 1e-300), 1) ** 3 - trust * ds * dlam) / s
         dz, along, dlam, primal, dual = newton(target if mask is None else target * mask)
-        primal, dual = min(0.995 * primal, 1.0), min(0.995 * dual, 1.0)
-        if not np.abs(z + primal * dz).max() < request.far:
+        fraction = 0.9 + 0.099 * min(primal, dual, 1.0)
+        primal, dual = min(fraction * primal, 1.0), min(fraction * dual, 1.0)
+        if not np.abs(z + primal * dz).max() < (request.far if iteration > 10 else 1e12):
             return Answer(None, u, "unbounded" if np.isfinite(dz).all() else "solver_error", iteration)
         z += primal * dz
         r -= primal * along if linear else primal * along + dual * soft * ds[0]

@@ -1,0 +1,1 @@
+"""Methods that choose rows, and leave the fitting to `Model`."""

@@ -1,0 +1,173 @@
+"""High-breakdown fits: least trimmed squares and MM. Both improve many random starts by reweighting."""
+
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, Protocol
+
+import numpy as np
+
+from lossform.combinatorial.search import RobustFit, Search
+from lossform.data.arrays import Array, weighted_median
+from lossform.data.inputs import require_count
+from lossform.data.lazy import read_in_memory
+from lossform.data.threads import own_threads
+from lossform.model import Model, read_settings, timed
+from lossform.terms.losses import L2, NORMAL_MAD
+
+STARTS = 500
+CUTOFF = 2.5  # rows beyond this many robust scales are outliers
+S_TUNING, MM_TUNING = 1.54764, 4.685061  # bisquare constants for 50% breakdown and for 95% efficiency
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BreakdownFit(RobustFit):
+    """The result of `lts` or `mm`.
+
+    Attributes:
+        scale: The robust scale of the residuals, consistent with σ for normal errors.
+        weights: Of each row in the final fit. For `lts`, 1 on the kept rows and 0 on the others.
+    """
+
+    scale: float
+    weights: Array
+
+
+class Criterion(Protocol):
+    """What a search minimises. Each line of r holds one candidate's residuals; w sums to 1."""
+
+    def cost(self, r: Array, w: Array) -> Array:
+        """In the units of ½r²."""
+
+    def weigh(self, r: Array, w: Array) -> Array:
+        """Weights under which a least-squares step lowers the cost."""
+
+
+@dataclass
+class Trimmed:
+    """The mean of the smallest squares that make up this share of the weight."""
+
+    share: float
+
+    def cost(self, r: Array, w: Array) -> Array:
+        return np.where(self.weigh(r, w), r, 0.0) ** 2 @ w / (2 * self.share)
+
+    def weigh(self, r: Array, w: Array) -> Array:
+        sizes = np.abs(r)
+        if np.ptp(w) < 0.3 * w[0]:  # as good as equal
+            count = max(round(self.share * len(w)), 1)
+            return sizes <= np.partition(sizes, count - 1, axis=-1)[..., count - 1, None]
+        order = sizes.argsort(axis=-1)
+        last = (w[order].cumsum(axis=-1) < self.share - 1e-12).sum(axis=-1, keepdims=True)
+        return sizes <= np.take_along_axis(sizes, np.take_along_axis(order, last, -1), -1)
+
+
+@dataclass
+class SScale:
+    """The scale s at which the mean of the bisquare ρ(r/s), which levels off at 1, is `mean`."""
+
+    mean: float
+    floor: float
+    steps: int = 3
+
+    def scale(self, r: Array, w: Array) -> Array:
+        squares = (r / S_TUNING) ** 2
+        variance = np.median(squares, axis=-1, keepdims=True) * (S_TUNING / NORMAL_MAD) ** 2 + self.floor**2
+        for _ in range(self.steps):  # Newton's method in log s²
+            x = np.minimum(squares / variance, 1.0)
+            rest = (1 - x) ** 2
+            excess, slope = 1 - (rest * (1 - x)) @ w - self.mean, 3 * (rest * x) @ w
+            variance = np.maximum(variance * np.exp(np.clip(excess / (slope + 1e-300), -1, 1))[..., None], self.floor**2)
+        return np.sqrt(variance)
+
+    def cost(self, r: Array, w: Array) -> Array:
+        return self.scale(r, w)[:, 0] ** 2 / 2
+
+    def weigh(self, r: Array, w: Array) -> Array:
+        return bisquare_weights(r, S_TUNING * self.scale(r, w))
+
+
+def bisquare_weights(r: Array, reach: Any) -> Array:
+    return (1 - np.minimum((r / reach) ** 2, 1.0)) ** 2
+
+
+def best_start(search: Search, criterion: Criterion, largest: float = np.inf) -> Array:
+    """Many starts get two steps on a few rows; fewer and fewer get more steps on more, up to `largest` rows."""
+    rank = search.batch.rank
+    z = search.require(search.candidates(STARTS, rank, exhaustive=True))
+    few = max(300, 12 * rank)
+    for rows, steps, survivors in ((few, 0, 150), (few, 2, 10), (5 * few, 15, 2), (25 * few, 15, 1)):
+        stage = search.stage(min(rows, largest))
+        if steps or search.n > 2 * few:  # on few rows, every start gets its steps
+            z = stage.improve(z, partial(criterion.weigh, w=stage.w), steps, 1e-9 * search.batch.spread)
+            z = z[np.argsort(criterion.cost(stage.residuals(z), stage.w) + search.batch.penalties(z))[:survivors]]
+    return z
+
+
+def inlier_scale(r: Array, w: Array | None, rank: int, floor: float) -> float:
+    """σ of the rows within 2.5σ of a high-breakdown fit, reached from the median's generous estimate."""
+    sizes, w = np.abs(r), np.ones(len(r)) if w is None else w
+    scale = weighted_median(sizes, None if np.ptp(w) == 0 else w) / NORMAL_MAD * (1 + 5 / max(len(r) - rank, 1))
+    for _ in range(50):
+        inside = sizes <= CUTOFF * max(scale, floor)
+        count = np.count_nonzero(inside)
+        variance = np.average(sizes[inside] ** 2, weights=w[inside]) * count / max(count - rank, 1)
+        scale, last = np.sqrt(variance) / 0.9546, scale  # the σ of a normal cut off at 2.5σ
+        if abs(scale - last) <= 1e-3 * last:
+            break
+    return max(float(scale), floor)
+
+
+def lts(
+    X: Any, y: Any, model: Model = Model(L2()), *, keep: int | None = None, seed: int = 0,
+    solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
+) -> BreakdownFit:  # fmt: skip
+    """Least trimmed squares: the model's raw fit to the `keep` rows that it fits best.
+
+    `keep` is (n + p + 2) // 2 by default, which resists the most outliers.
+    """
+    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    rows = read_in_memory(X, y, None, "lts")
+    with own_threads(rows.p), np.errstate(all="ignore"):
+        search = Search("lts", model, rows, settings, seed)
+        rank = search.batch.rank
+        count = min((rows.n + rows.p + 2) // 2, rows.n) if keep is None else require_count(keep, "keep", rank, rows.n)
+        criterion, stage = Trimmed(count / rows.n), search.stage(np.inf)
+        z = stage.improve(best_start(search, criterion), partial(criterion.weigh, w=stage.w), 1000)[0]
+        floor = search.floor(z)
+
+        def best_rows(r: Array) -> Array:
+            sizes = np.maximum(np.abs(r), floor)  # of rows that fit exactly, the first are kept
+            limit = np.partition(sizes, count - 1)[count - 1]
+            kept = sizes < limit
+            kept[np.flatnonzero(sizes == limit)[: count - kept.sum()]] = True
+            return kept
+
+        fit, kept = search.finish(z, best_rows)
+        return timed(_flagged(fit, inlier_scale(fit.residuals, None, rank, floor), 1.0 * kept), started)
+
+
+def mm(
+    X: Any, y: Any, model: Model = Model(L2()), *, seed: int = 0,
+    solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
+) -> BreakdownFit:  # fmt: skip
+    """Yohai's MM fit: an S-estimate gives the start and the scale, then a bisquare fit of 95% efficiency."""
+    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    rows = read_in_memory(X, y, None, "mm")
+    with own_threads(rows.p), np.errstate(all="ignore"):
+        search = Search("mm", model, rows, settings, seed)
+        criterion = SScale(max(rows.n - search.batch.rank, 0.5) / rows.n / 2, 1e-14 * search.survey.levels[2])
+        z, stage = best_start(search, criterion), search.stage(np.inf)
+        criterion.floor, criterion.steps = search.floor(z[0]), 4
+        rough = criterion.scale(stage.residuals(z), stage.w).item()
+        z = stage.improve(z, partial(criterion.weigh, w=stage.w), 200, 1e-5 * rough)  # the scale's error is its square
+        criterion.steps = 60 if rows.n < 1e4 else 8
+        scale = criterion.scale(stage.residuals(z), stage.w).item()
+        weigh = partial(bisquare_weights, reach=MM_TUNING * scale)
+        fit, weights = search.finish(stage.improve(z, weigh, 500, 1e-8 * scale)[0], weigh, 1e-6)
+        return timed(_flagged(fit, scale, weights), started)
+
+
+def _flagged(fit: Any, scale: float, weights: Array) -> BreakdownFit:
+    inliers = np.abs(fit.residuals) <= CUTOFF * scale
+    return BreakdownFit(**fit.as_fields(), inliers=inliers, threshold=CUTOFF * scale, scale=scale, weights=weights)

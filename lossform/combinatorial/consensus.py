@@ -1,0 +1,183 @@
+"""RANSAC: the fit that the most rows agree with."""
+
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lossform.combinatorial.breakdown import CUTOFF, Trimmed, best_start, inlier_scale
+from lossform.combinatorial.search import RobustFit, Search
+from lossform.data.arrays import Array
+from lossform.data.inputs import require_count, require_number
+from lossform.data.lazy import read_data
+from lossform.data.rows import Block
+from lossform.data.threads import own_threads
+from lossform.errors import NoConsensus, NotConverged
+from lossform.model import Model, read_settings, timed
+from lossform.progress import progress
+from lossform.terms.losses import L2
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RansacFit(RobustFit):
+    """The result of `ransac`.
+
+    Attributes:
+        trials: How many subsets were drawn.
+        confidence: The chance that at least one of them held only inliers.
+    """
+
+    trials: int
+    confidence: float
+
+    def _headline(self) -> list[str]:
+        return [*super()._headline(), f"{self.trials:,} trials, confidence {self.confidence:.4g}"]
+
+
+class Vote(NamedTuple):
+    """Votes compare by the share of the weight that agrees, then by how closely."""
+
+    share: float
+    closeness: float
+    rows: int
+
+
+def ransac(
+    X: Any,
+    y: Any,
+    model: Model = Model(L2()),
+    *,
+    threshold: float | None = None,
+    min_samples: int | None = None,
+    max_trials: int | None = None,
+    confidence: float = 0.99,
+    weights: Any = None,
+    seed: int = 0,
+    solver: str = "auto",
+    tol: float = 1e-7,
+    time_limit: float | None = None,
+) -> RansacFit:
+    """Fit the model to random subsets, keep the fit with the largest consensus, and refit on its inliers.
+
+    Args:
+        threshold: The largest |residual| of an inlier. By default, 2.5 robust scales of the residuals.
+        min_samples: Rows in a subset. By default, as many as determine a fit.
+        max_trials: By default 100,000, or 10,000 with a penalty or constraints.
+        confidence: Stop when a subset of inliers has been drawn with this chance. 1 runs all the trials.
+        weights: Repeat counts. They count in the draw, the vote and the final fit.
+    """
+    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    wanted = require_number(confidence, "confidence", 0, 1, "(]")
+    rows = read_data(X, y, weights)
+    with own_threads(rows.p), np.errstate(all="ignore"):
+        search = Search("ransac", model, rows if rows.lazy else rows.check(), settings, seed)
+        size = search.size(min_samples, "min_samples")
+        usual = 10_000 if search.batch.frame.side.parts or size > search.batch.rank else 100_000
+        cap = usual if max_trials is None else require_count(max_trials, "max_trials", 1)
+        contest = Contest(search, None if threshold is None else require_number(threshold, "threshold", ends="[)"))
+        trials = contest.run(size, cap, wanted)
+        if contest.vote.rows < size:
+            raise NoConsensus(
+                f"The largest consensus in {trials:,} trials has {contest.vote.rows} rows, fewer than "
+                f"min_samples = {size}. Raise the threshold (now {contest.threshold:.3g}), or lower min_samples."
+            )
+        agrees = partial(_agrees, threshold=contest.threshold)
+        fit, _ = search.finish(search.stage(np.inf).improve(contest.leader[None], agrees, 200)[0], agrees)
+        inliers = agrees(fit.residuals)
+        if rows.w is not None:
+            inliers = inliers & rows.rowwise(lambda block: block.w > 0)
+        share = contest.vote.share if rows.lazy else rows.whole.weigh(inliers).sum() / rows.weight
+        reached = _confidence(share, search.n, size, trials)
+        result = RansacFit(**fit.as_fields(), inliers=inliers, threshold=contest.threshold, trials=trials, confidence=reached)
+    if max_trials is None and trials >= cap and reached < 0.5:
+        raise NotConverged(
+            f"After {trials:,} trials the best consensus holds {share:.1%} of the data, and the chance that any "
+            f"subset was free of outliers is {reached:.1%}. Raise the threshold, set max_trials, or use lf.lts. "
+            "The error's .fit holds the best fit.",
+            timed(result, started),
+        )
+    return timed(result, started)
+
+
+class Contest:
+    """The leading candidate so far. Candidates are screened on a few rows, and only rivals face all rows."""
+
+    def __init__(self, search: Search, threshold: float | None) -> None:
+        self.search, rank = search, search.batch.rank
+        self.screen, self.workshop = search.stage(max(500, 10 * rank)), search.stage(max(2000, 60 * rank))
+        self.vote, self.screened, self.raw = Vote(0.0, -np.inf, 0), 0.0, 0.0
+        if threshold is None:
+            present = len(self.workshop.y)
+            z = best_start(search, Trimmed(min((present + rank + 1) // 2 / present, 1.0)), present)
+            scale = inlier_scale(self.workshop.residuals(z)[0], self.workshop.w, rank, search.floor(z[0]))
+            self.threshold = CUTOFF * scale
+            self.challenge(z)
+        else:
+            self.threshold = threshold or search.floor(np.zeros(search.batch.k) + search.batch.spread)
+
+    def run(self, size: int, cap: int, wanted: float) -> int:
+        trials, needed = 0, cap
+        with progress(None, "ransac", cap) as bar:
+            while trials < needed and not (trials and self.search.expired):
+                count = min(needed - trials, 2000 if wanted == 1 else max(min(2 * trials, 2000), 30))
+                self.enter(self.search.candidates(count, size))
+                trials += count
+                miss = np.log1p(-_clean_chance(self.vote.share, self.search.n, size))
+                needed = int(min(np.ceil(np.log1p(-wanted) / miss), cap)) if wanted < 1 and miss < 0 else cap
+                bar.total = max(needed, trials)
+                bar.update(count)
+        return trials
+
+    def enter(self, z: Array) -> None:
+        """Refine the batch's best few, unless they are far behind the best that any subset has given."""
+        if not len(z):
+            return
+        shares = _agrees(self.screen.residuals(z), self.threshold) @ self.screen.w
+        best = np.argsort(-shares)[:4]
+        self.raw = max(self.raw, shares[best[0]])
+        if len(best := best[shares[best] >= 0.9 * self.raw - self._doubt(self.raw)]):
+            refined = z[best]
+            for widening, steps in ((3.0, 2), (1.5, 1), (1.0, 4)):
+                refined = self.workshop.improve(refined, partial(_agrees, threshold=widening * self.threshold), steps)
+            near = self.workshop.improve(z[best], partial(_agrees, threshold=self.threshold), 3)
+            self.challenge(np.concatenate([z[best], refined, near]))
+
+    def _doubt(self, share: float, rows: int | None = None) -> float:
+        """Three standard errors of a share, unless it was counted on all rows."""
+        rows = rows or len(self.screen.y)
+        return 3 * np.sqrt(max(share * (1 - share), 1 / rows) / rows) if rows < self.search.n else 0.0
+
+    def challenge(self, z: Array) -> None:
+        shares = _agrees(self.workshop.residuals(z), self.threshold) @ self.workshop.w
+        self.screened = max(self.screened, shares.max())
+        rivals = z[shares >= self.screened - self._doubt(self.screened, len(self.workshop.y)) - 1e-12]
+        if len(rivals):
+            rows = self.search.survey.rows
+            tally = rows.total(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold), sum)
+            for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
+                if (vote := Vote(round(weight / rows.weight, 12), -squares, int(count))) > self.vote:
+                    self.vote, self.leader = vote, line
+
+
+def _agrees(r: Any, threshold: float) -> Any:
+    return abs(r) <= threshold
+
+
+def _tally(thetas: Array, threshold: float, block: Block) -> Array:
+    """For each candidate: the weight, the sum of squares and the number of the rows that agree with it."""
+    sizes = np.abs(block.y[:, None] - block.project(thetas))
+    w = block.weigh(np.ones(len(block.y)))
+    inside = (sizes <= threshold).astype(float)
+    return np.array([w.dot(inside), w.dot(np.minimum(sizes, threshold) ** 2), np.sign(w).dot(inside)])
+
+
+def _clean_chance(share: float, n: int, size: int) -> float:
+    """That `size` distinct rows of n are all inliers."""
+    drawn = np.arange(size)
+    return float(np.prod(np.clip((share * n - drawn) / (n - drawn), 0.0, 1.0)))
+
+
+def _confidence(share: float, n: int, size: int, trials: int) -> float:
+    return float(-np.expm1(trials * np.log1p(-_clean_chance(share, n, size))))

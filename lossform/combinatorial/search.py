@@ -1,0 +1,210 @@
+"""What the four methods share: drawing subsets, improving candidates by reweighting, and the final fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import combinations
+from math import comb
+from typing import Any
+
+import numpy as np
+
+from lossform.data.arrays import EPS, Array, dense
+from lossform.data.inputs import require_count
+from lossform.data.rows import Block, Rows
+from lossform.errors import InputError, NotConverged
+from lossform.model import Model, require_model
+from lossform.result import Fit
+from lossform.solve.batch import Batch, solve_each
+from lossform.solve.request import Settings
+
+Weigh = Callable[[Array], Array]  # from residuals, a line for each candidate, to the weights of the rows
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RobustFit(Fit):
+    """A fit to chosen rows. Its status and gap describe the final fit on those rows.
+
+    Attributes:
+        inliers: Marks the rows whose |residual| is at most `threshold`.
+        threshold: 2.5 robust scales, unless RANSAC was given one.
+    """
+
+    inliers: Any
+    threshold: float
+
+    def _headline(self) -> list[str]:
+        count = f"{self.inliers.sum():,} of {len(self.inliers):,} rows are inliers" if isinstance(self.inliers, np.ndarray) else "inliers"
+        return [*super()._headline(), f"{count}, within {self.threshold:.4g}"]
+
+
+class Search:
+    """A model on one data set. Candidates are lines of z, in the standardised coordinates of `batch`."""
+
+    def __init__(self, method: str, model: Model, rows: Rows, settings: Settings, seed: Any) -> None:
+        self.problem, self.settings = require_model(model).on(rows), settings
+        self.problem.declared.require_alike(f"{method} fits subsets of the rows")
+        self.rng = np.random.default_rng(seed if seed is None or isinstance(seed, np.random.Generator) else require_count(seed, "seed", 0))
+        self.survey = survey = self.problem.survey
+        if self.problem.declared.rules:  # so that constraints in conflict are reported as such
+            declared = self.problem.declared
+            self.problem.fit_to(rows.draw(200), Settings(), declared=replace(declared, rules=tuple(rule for rule in declared.rules if not rule.walls)))
+        self.batch = Batch(self.problem.declared, survey, settings)
+        if len(self.batch.side.integer):
+            raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
+        self.pool = survey.sample if rows.lazy else survey.rows  # the rows that subsets are drawn from
+        self.n = self.pool.n if self.pool.w is None else int(np.count_nonzero(self.pool.w))
+
+    @property
+    def expired(self) -> bool:
+        return self.settings.seconds_left < 0
+
+    def size(self, given: Any, what: str) -> int:
+        """The number of rows in a subset: by default, as many as determine a fit."""
+        return self.batch.rank if given is None else require_count(given, what, self.batch.rank, self.n)
+
+    def candidates(self, count: int, size: int, exhaustive: bool = False) -> Array:
+        """Fits to random subsets of full rank; if `exhaustive`, to all of them when they are that few."""
+        every = exhaustive and self.n < 1e4 and comb(self.n, size) <= count
+        index = np.array(list(combinations(range(self.n), size))) if every else self._draw(count, size)
+        pieces = []
+        for part in np.array_split(index, -(-index.size * self.batch.k // 2**22)):
+            block = self.pool.block(part.ravel())
+            Z, y = self.batch.design(block).reshape(*part.shape, -1), block.y.reshape(part.shape)
+            sound = self._mend(Z, y, attempts=0 if every else 2 * self.batch.rank)
+            pieces += [self.batch.fit(Z[sound], y[sound])] if sound.any() else []
+        z = np.concatenate(pieces) if pieces else np.empty((0, len(self.batch.side.c)))
+        return z[np.isfinite(z).all(axis=1)]
+
+    def _draw(self, count: int, size: int) -> Array:
+        """Distinct rows for each subset, with chances in proportion to their weights."""
+        n, w = self.pool.n, self.pool.w
+        if self.n <= 8 * size or (w is not None and w.max() > w.sum() / (8 * size)):
+            rows = np.arange(n) if w is None else np.flatnonzero(w)
+            chance = 1.0 if w is None else w[rows]
+            parts = np.array_split(np.arange(count), -(-count * len(rows) // 2**22))
+            keys = (self.rng.exponential(size=(len(part), len(rows))) / chance for part in parts)
+            return rows[np.concatenate([np.argpartition(key, size - 1, axis=1)[:, :size] for key in keys])]
+        index, repeated = np.zeros((count, size), dtype=np.intp), np.ones((count, size), dtype=bool)
+        while number := np.count_nonzero(repeated):
+            index[repeated] = self.rng.integers(n, size=number) if w is None else self._reached.searchsorted(self.rng.random(number), "right")
+            index.sort(axis=1)
+            repeated[:, 0], repeated[:, 1:] = False, index[:, 1:] == index[:, :-1]
+        return index
+
+    @cached_property
+    def _reached(self) -> Array:
+        reached = self.pool.w.cumsum()
+        return reached / reached[-1]
+
+    def _mend(self, Z: Array, y: Array, attempts: int) -> Array:
+        """Where a subset's rows are dependent, swap one of those for a row that adds what they lack.
+
+        Without this, a rare dummy would be missing from nearly every subset. Returns which have full rank.
+        """
+        pilot, rank = self.survey.pilot.whole, self.batch.rank
+        spare = self.batch.design(pilot)
+        whiten = np.linalg.svd(self.batch.frame.seen, full_matrices=False)[2][:rank].T if self.batch.k > rank else np.eye(rank)
+        unit_spare = _unit_rows(spare @ whiten)
+        todo = np.arange(len(Z))
+        for attempt in range(attempts + 1):
+            U = _unit_rows(Z[todo] @ whiten if self.batch.k > rank else Z[todo])
+            square = U if U.shape[1] == rank else U.mT @ U
+            lacking = solve_each(square, self.rng.standard_normal((len(todo), rank)))
+            length = np.linalg.norm(lacking, axis=1, keepdims=True)
+            singular = ~(length[:, 0] < 1e11)
+            todo, U, lacking = todo[singular], U[singular], lacking[singular] / length[singular]
+            if not len(todo) or attempt == attempts:
+                break
+            # A row is dependent if it has a part in the null space of Uᵀ.
+            null = np.linalg.solve(U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1)))[..., 0]
+            dependent = np.abs(null) > 1e-3 * np.abs(null).max(axis=1, keepdims=True)
+            leaving = (dependent * self.rng.random(dependent.shape)).argmax(axis=1)
+            reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum(axis=1)
+            joining = (reached <= reached[:, -1:] * self.rng.random((len(todo), 1))).sum(axis=1) % len(spare)
+            Z[todo, leaving], y[todo, leaving] = spare[joining], pilot.y[joining]
+        return np.isin(np.arange(len(Z)), todo, invert=True)
+
+    def stage(self, size: float) -> "Stage":
+        """About this many rows that stand for all."""
+        survey = self.survey
+        if not survey.rows.lazy and survey.rows.n <= 2 * size:
+            return Stage(self.batch, survey.rows.present().whole)
+        source = survey.sample if survey.rows.lazy or survey.sample.n >= size else survey.rows
+        return Stage(self.batch, (source if source.n <= 2 * size else survey.draw(source, int(size))).whole)
+
+    def floor(self, z: Array) -> float:
+        """A scale below which residuals are rounding errors."""
+        theta, survey = np.abs(self.batch.thetas(z)), self.survey
+        terms = np.median(np.abs(dense(survey.pilot.whole.X)) @ theta[1:]) + theta[0] + survey.levels[2]
+        return float(1e-11 * terms + 8 * EPS * (np.abs(survey.origin) @ np.append(1.0, theta[1:])))
+
+    def finish(self, z: Array, weigh: Weigh, settled: float = 0.0) -> tuple[Fit, Any]:
+        """Alternate checked fits and new weights until the weights stand. Returns the fit and its weights."""
+        rows = self.problem.rows
+        theta = self.batch.frame.side.to_user(self.batch.thetas(z))
+        if rows.lazy:  # each round costs several passes, and the sample has done most of the work
+            for _ in range(2):
+                fit = self.problem.fit_to(rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta)
+                theta = np.append(fit.intercept, fit.coef)
+            return fit, None
+        weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))
+        for _ in range(100):
+            fit = self.problem.fit_to(replace(rows, w=1.0 * rows.whole.weigh(weights)), self.settings, theta)
+            new, theta = weigh(fit.residuals), np.append(fit.intercept, fit.coef)
+            if np.abs(new - 1.0 * weights).max() <= settled or np.count_nonzero(rows.whole.weigh(new)) < self.batch.rank or self.expired:
+                break
+            weights = new
+        return replace(fit, status="time_limit") if self.expired else fit, weights
+
+    def require(self, z: Array) -> Array:
+        if not len(z):
+            raise NotConverged("No subset of the rows could be fitted. Check the model with lf.fit, or raise time_limit.")
+        return z
+
+
+def _reweigh(theta: Array, weigh: Weigh, block: Block) -> Array:
+    return 1.0 * block.weigh(weigh(block.residuals(theta)))
+
+
+def _unit_rows(Z: Array) -> Array:
+    return Z / (np.sqrt(np.einsum("...j,...j->...", Z, Z))[..., None] + 1e-300)
+
+
+class Stage:
+    """Some rows, on which many candidates are scored and improved at once."""
+
+    def __init__(self, batch: Batch, block: Block) -> None:
+        self.batch, self.Z, self.y = batch, batch.design(block), block.y
+        self.w = block.weigh(np.ones(len(block.y)))
+        self.w = self.w / self.w.sum()
+
+    def residuals(self, z: Array) -> Array:
+        r = z[:, : self.batch.k] @ self.Z.T
+        return np.subtract(self.y, r, out=r)
+
+    def improve(self, z: Array, weigh: Weigh, steps: int, until: float = 0.0) -> Array:
+        """Reweighted least-squares steps under the model's penalty and constraints."""
+        G, last = np.zeros((len(z), self.batch.k, self.batch.k)), np.zeros((len(z), len(self.y)))
+        for _ in range(steps):
+            r = self.residuals(z)
+            weights = self.w * weigh(r)
+            changed = np.flatnonzero((weights != last).any(axis=0))
+            if not len(changed) or self.batch.settings.seconds_left < 0:
+                break
+            if len(changed) > len(self.y) / 4:  # afresh, which also sheds the rounding errors of far rows
+                G = self._grams(self.Z, weights)
+            else:
+                G += self._grams(self.Z[changed], (weights - last)[:, changed])
+            share, last = weights.sum(axis=1, keepdims=True) + 1e-300, weights
+            new = self.batch.squares(G / share[..., None], (weights * r) @ self.Z / share, z)
+            new = np.where(np.isfinite(new).all(axis=1, keepdims=True) & (share > 1e-200), new, z)
+            z, moved = new, np.abs(new - z)[:, : self.batch.k].max()
+            if moved <= until:
+                break
+        return z
+
+    @staticmethod
+    def _grams(Z: Array, weights: Array) -> Array:
+        parts = np.array_split(weights, min(-(-len(weights) * Z.size // 2**18), len(weights)))
+        return np.concatenate([(Z * part[..., None]).mT @ Z for part in parts])
