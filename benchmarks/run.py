@@ -6,6 +6,8 @@ Without arguments, all tables. TEXT picks the rows whose names contain it.
 import sys
 
 import convex
+import robust
+import workbench
 from harness import print_table
 
 TABLES = {
@@ -13,6 +15,11 @@ TABLES = {
     "shapes": convex.shapes,
     "tables": convex.tables,
     "memory": convex.memory,
+    "combinatorial": robust.combinatorial,
+    "paths": workbench.paths,
+    "tuning": workbench.tuning,
+    "interfaces": workbench.interfaces,
+    "coverage": workbench.coverage,
 }
 
 for name in sys.argv[1:2] or TABLES:

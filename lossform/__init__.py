@@ -1,5 +1,8 @@
 """Robust regression with CVXPY's freedom: fast, and every answer checked."""
 
+from importlib import import_module
+from types import ModuleType
+
 from lossform.errors import Infeasible, InputError, LossformError, NoConsensus, NotConverged, Unbounded
 from lossform.model import Built, Model, fit
 from lossform.result import Fit
@@ -10,3 +13,23 @@ from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge, TotalVar
 from lossform.combinatorial.breakdown import BreakdownFit, lts, mm
 from lossform.combinatorial.consensus import RansacFit, ransac
 from lossform.combinatorial.medians import TheilSenFit, theil_sen
+from lossform.study.comparison import compare
+from lossform.study.inference import Intervals, intervals
+from lossform.study.noncrossing import quantiles
+from lossform.study.paths import Fits, path
+from lossform.study.tuning import Tuning, tune
+
+__all__ = [
+    "L1", "L2", "Bounds", "BreakdownFit", "Built", "EpsilonInsensitive", "Expectile", "Fit", "Fits", "GroupLasso",
+    "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss", "LossformError",
+    "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge", "Simplex",
+    "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
+    "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`lossform.plot` and `lossform.sklearn` need extras, so they load on first use."""
+    if name in ("plot", "sklearn"):
+        return import_module(f"lossform.{name}")
+    raise AttributeError(f"module 'lossform' has no attribute {name!r}")

@@ -25,6 +25,7 @@ class Effort:
     iterations: int = 0
     polish_steps: int = 0
     solve_seconds: float = 0.0
+    polish_seconds: float = 0.0
     passes: int = 0  # of the reduction loop, over all rows
     kept_rows: int = 0  # in the last problem
 

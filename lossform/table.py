@@ -1,6 +1,6 @@
 """The one table type of results: it reads well in a terminal and in a notebook."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -14,7 +14,7 @@ SHOWN_ROWS = 60
 class Table:
     """Named columns. `table["gap"]` is a column, `table[0]` is a row, and iteration gives rows as dicts."""
 
-    def __init__(self, columns: Mapping[str, Sequence[Any] | np.ndarray], title: str = "", notes: Sequence[str] = ()) -> None:
+    def __init__(self, columns: Mapping[str, Sequence[Any] | np.ndarray], title: str = "", notes: Iterable[str] = ()) -> None:
         self._columns = {name: list(values) for name, values in columns.items()}
         self.title, self.notes = title, tuple(notes)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class RansacFit(RobustFit):
 
 
 class Vote(NamedTuple):
-    """Votes compare by the share of the weight that agrees, then by how closely."""
+    """The share of the weight that agrees with a candidate, and −Σ w·min(r², threshold²)."""
 
     share: float
     closeness: float
@@ -62,7 +63,8 @@ def ransac(
     """Fit the model to random subsets, keep the fit with the largest consensus, and refit on its inliers.
 
     Args:
-        threshold: The largest |residual| of an inlier. By default, 2.5 robust scales of the residuals.
+        threshold: The largest |residual| of an inlier. By default, 2.5 robust scales of the residuals;
+            candidates are then compared by Σ min(r², threshold²) instead of by their count of inliers.
         min_samples: Rows in a subset. By default, as many as determine a fit.
         max_trials: By default 100,000, or 10,000 with a penalty or constraints.
         confidence: Stop when a subset of inliers has been drawn with this chance. 1 runs all the trials.
@@ -108,12 +110,14 @@ class Contest:
         self.search, rank = search, search.batch.rank
         self.screen, self.workshop = search.stage(max(500, 10 * rank)), search.stage(max(2000, 60 * rank))
         self.vote, self.screened, self.raw = Vote(0.0, -np.inf, 0), 0.0, 0.0
+        # An estimated threshold is the scale of one fit. A rival may not win on it merely by being looser.
+        self.merit = attrgetter("closeness") if threshold is None else attrgetter("share", "closeness")
         if threshold is None:
             present = len(self.workshop.y)
             z = best_start(search, Trimmed(min((present + rank + 1) // 2 / present, 1.0)), present)
             scale = inlier_scale(self.workshop.residuals(z)[0], self.workshop.w, rank, search.floor(z[0]))
             self.threshold = CUTOFF * scale
-            self.challenge(z)
+            self.enter(z)
         else:
             self.threshold = threshold or search.floor(np.zeros(search.batch.k) + search.batch.spread)
 
@@ -157,7 +161,8 @@ class Contest:
             rows = self.search.survey.rows
             tally = rows.total(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold), sum)
             for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
-                if (vote := Vote(round(weight / rows.weight, 12), -squares, int(count))) > self.vote:
+                vote = Vote(round(weight / rows.weight, 12), -squares, int(count))
+                if self.merit(vote) > self.merit(self.vote):
                     self.vote, self.leader = vote, line
 
 

@@ -1,6 +1,7 @@
 """Data as users hold it, turned into arrays or refused with the reason."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,14 @@ from lossform.errors import InputError
 
 ENCODE = "Encode it as numbers (for example with pandas.get_dummies), or drop it."
 COUNT_TIME = "Convert it to a number, such as days since a start date, or drop it."
+
+
+@dataclass(frozen=True)
+class Named:
+    """An array and its column names."""
+
+    values: Matrix
+    names: Names
 
 
 def read_rows(X: Any, y: Any, weights: Any = None) -> Rows:
@@ -145,6 +154,8 @@ def pick_columns(present: list[Any], wanted: tuple[str, ...], what: str) -> list
 
 
 def _read(data: Any, what: str, columns: Names = None) -> tuple[Matrix, Names]:
+    if isinstance(data, Named):
+        return _numbers(data.values, what), data.names
     if isinstance(data, np.ndarray | list | tuple) or sparse.issparse(data):
         return _numbers(data, what), None
     try:

@@ -1,7 +1,8 @@
 """A first look at the data: its offsets, the shape of its columns, and a sample that stands for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -61,11 +62,12 @@ class Survey:
     origin: Array  # offsets of (y, X) so large that they would cost digits
     shape: Shape
     even: bool  # no row has much more leverage than the others
+    memo: dict[Any, Any] = field(default_factory=dict)  # Hessians that later fits to this data can start from
 
     def coarser(self) -> "Survey":
         """The survey of the sample."""
         sample = self.sample if is_small(self.sample) else self.draw(self.sample, sample_size(self.sample))
-        return replace(self, rows=self.sample, sample=sample)
+        return replace(self, rows=self.sample, sample=sample, memo={})
 
     def draw(self, rows: Rows, size: int) -> Rows:
         return rows.draw(size) if self.even else draw_by_leverage(rows, self.shape, size)

@@ -21,7 +21,7 @@ def minimise(task: Task, x: Array, duals: Duals, warm: bool = False) -> View:
     if can_glide(task):
         if not warm:
             x, duals = _from_sample(task, x, duals)
-        x, duals, view = glide(task, x, duals)
+        x, duals, view = glide(task, x, duals, warm=warm)
         if view is not None:
             return view
     return settle(task, x, duals, creep if can_glide(task) and task.structure.kinked and task.structure.additive else None)
@@ -80,7 +80,7 @@ def _from_peak(task: Task, x: Array, duals: Duals) -> Array:
         return stall.view.x
 
 
-def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | None = None) -> tuple[Array, Duals, View | None]:
+def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | None = None, warm: bool = False) -> tuple[Array, Duals, View | None]:
     """Steps with the gradient of all rows and the Hessian of the sample, corrected by BFGS.
 
     Returns the last point, and its view if that is the solution. `retune` may change a view's task and
@@ -92,10 +92,12 @@ def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | N
     view = Focus(task).glance(x, duals)
     if view.overshot:
         return x, duals, None
-    H, progress, last = _smoothed_hessian(view), Progress(view), np.inf
+    H, progress, last = task.recall("glide") if warm and view.gap < 3e-3 else None, Progress(view), np.inf
+    H = _smoothed_hessian(view, exact=warm and finishes and "glide" in task.survey.memo) if H is None else H
     if retune:
         retune(view)
     for _ in range(30 if finishes or not structure.additive else 12):
+        task.remember("glide", H)
         step = solve_small(view, progress, H)
         if step is None or settings.seconds_left < 0:
             break
@@ -172,11 +174,11 @@ def _bfgs(H: Array, s: Array, change: Array) -> Array:
     return H + np.outer(change, change) / (change @ s) - np.outer(Hs, Hs) / (s @ Hs)
 
 
-def _smoothed_hessian(view: View) -> Array:
+def _smoothed_hessian(view: View, exact: bool = False) -> Array:
     """The sample's Hessian, with each sharp hinge spread over the rows nearest to it."""
     task, theta, gauge = view.task, view.theta, view.gauge
     structure, sample = task.structure, task.survey.sample
-    if sample.n < 30 * len(theta) and not (structure.kinked or task.settings.rough):
+    if (exact and not task.survey.rows.lazy) or (sample.n < 30 * len(theta) and not (structure.kinked or task.settings.rough)):
         sample = task.survey.rows  # so rough a Hessian would cost more passes than the exact one does
     widths = []
     for hinge in structure.hinges:  # a quarter of the rows, or fewer if the hinge is in a tail
@@ -194,7 +196,7 @@ def _smoothed_hessian(view: View) -> Array:
                 h = h + (np.abs(r - hinge.knot) <= width) * (height / (2 * width))
         return h
 
-    blend = 0.3 if structure.kinked else 0.02  # towards the mean, which steadies rare kinds of rows
+    blend = 0.3 if structure.kinked else 0.02 if sample is task.survey.sample else 1e-3  # towards the mean, which steadies rare kinds of rows
     mean = curvature(gauge.r).mean() or 1e-3 * task.frame.reach[0] ** -1 * np.abs(structure.derivatives(gauge.r, gauge.margin)[0]).mean()
     gram = sample.total(
         lambda block: block.gram(block.weigh((1 - blend) * curvature(block.residuals(theta)) + blend * mean), task.whiten), sum

@@ -14,6 +14,8 @@ from lossform.solve.request import Settings
 from lossform.solve.wide import solve_wide
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.symbols import Symbols
+from lossform.terms.term import Own
+from lossform.terms.constraints import Constraint
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,13 @@ class Problem:
         if intercept not in self.surveys:
             self.surveys[intercept] = survey(self.rows, intercept)
         return self.surveys[intercept]
+
+    @property
+    def may_tell_rows_apart(self) -> bool:
+        """Whether any term is the user's own, so that only its declaration can say."""
+        loss, penalty, constraints, _ = self.terms
+        own = any(isinstance(term, Own) for _, term in (*loss.parts, *(penalty.parts if penalty else ())))
+        return own or not all(isinstance(function, Constraint) for _, function in constraints)
 
     def with_terms(self, terms: Terms) -> "Problem":
         """Another model on the same data."""

@@ -52,6 +52,7 @@ class Answer(NamedTuple):
     status: str
     iterations: int = 0
     error: float = np.inf  # as lossform measures it; a backend leaves this alone
+    build_seconds: float = 0.0  # spent before the solver itself started
 
 
 class Unsupported(Exception):

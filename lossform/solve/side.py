@@ -64,7 +64,7 @@ class Side:
     @cached_property
     def program(self) -> Program:
         """In the θ of the data without its offsets: intercept = θ₀ + origin₀ − origin₁·coef."""
-        if not (self.compiled and self.origin.any()):
+        if not self.origin.any() or not (self.compiled or self.as_given.A[:, 0].any()):
             return self.as_given
         k = len(self.as_given.c)
         C = sparse.eye_array(k, format="lil")

@@ -1,6 +1,6 @@
 """A fit's task, and the view of it from one point: the small problem there, and the check of that point."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -38,7 +38,14 @@ class Task:
     effort: Effort
     out: Residuals | None = None  # if the rows are in memory
     window: tuple[float, float] | None = None
-    memo: dict[str, Any] = field(default_factory=dict)
+
+    def recall(self, key: Any) -> Array | None:
+        """A Hessian that a fit to this data left behind, if it is in the same coordinates."""
+        seen, hessian = self.survey.memo.get(key, (None, None))
+        return hessian if seen is self.frame.seen or np.array_equal(seen, self.frame.seen) else None
+
+    def remember(self, key: Any, hessian: Array) -> None:
+        self.survey.memo[key] = self.frame.seen, hessian
 
     def on_sample(self) -> "Task":
         settings = self.settings._replace(solver="auto", options={}, rough=True, tol=1e-3 if self.survey.even else 1e-5)
@@ -124,7 +131,8 @@ class View:
         rows, self.task, self.x = task.survey.rows, task, x
         self.theta = x[: rows.p + 1]
         self.gauge = gauge or Gauge(task, self.theta)
-        hessian = task.memo.get("hessian") if hessian is None else hessian
+        constant = hessian is None and task.structure.quadratic and plan.get("fold_squares", True)
+        hessian = task.recall(task.structure.hinges) if constant else hessian
         last = plan.pop("last", None)
         if last is not None:
             plan.update(previous=last.theta, out_is_previous=task.out is not None and task.out.x is last.x)
@@ -139,8 +147,8 @@ class View:
         if self.fold.broken:
             rows.check()
         self.hessian = task.standardised(self.fold.hessian) if hessian is None else hessian
-        if task.structure.quadratic:
-            task.memo["hessian"] = self.hessian
+        if constant:
+            task.remember(task.structure.hinges, self.hessian)
         self._total_up()
         self.overshot = self.fold.crossed > self.plan.limit
         self.gap = self.violation = self.objective = np.inf
@@ -353,4 +361,4 @@ class View:
 
 
 def with_structure(task: Task, structure: Structure, **changes: Any) -> Task:
-    return replace(task, structure=structure, memo={}, **changes)
+    return replace(task, structure=structure, **changes)

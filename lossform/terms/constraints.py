@@ -20,10 +20,11 @@ class Limit(NamedTuple):
     A: Array
     b: Any
     equal: bool = False
+    intercept: float = 0.0  # this multiple of the intercept joins the left side
 
     def program(self) -> Program:
         A = np.atleast_2d(self.A)
-        return Program.of_rows(np.column_stack([np.zeros(len(A)), A]), self.b, -np.inf, np.inf if self.equal else 0.0)
+        return Program.of_rows(np.column_stack([np.full(len(A), self.intercept), A]), self.b, -np.inf, np.inf if self.equal else 0.0)
 
 
 class Constraint:

@@ -35,11 +35,18 @@ def answers(request: Request, effort: Effort) -> Iterator[Answer]:
         except Unsupported:
             continue
         supported = True
+        solved = perf_counter()
         if not request.settings.rough:
             effort.solver, effort.status = name, raw.status
+        answer = _polished(request, raw, effort)
+        if name == "native":  # Newton's method is half of this backend, not a repair
+            effort.gap, effort.iterations, solved = answer.error, effort.iterations + answer.iterations, perf_counter()
+        else:
+            effort.polish_steps += answer.iterations
         effort.iterations += raw.iterations
-        effort.solve_seconds += perf_counter() - started
-        yield _polished(request, raw, effort)
+        effort.solve_seconds += solved - started - raw.build_seconds
+        effort.polish_seconds += perf_counter() - solved
+        yield answer
     if not supported:
         raise Unsupported(request.settings.solver)
 
@@ -57,15 +64,13 @@ def _candidates(request: Request) -> list[str]:
 
 
 def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
-    settings = request.settings
+    """The answer with its error measured, and its iterations now those of the polish."""
+    settings, unpolished = request.settings, raw._replace(iterations=0)
     if raw.z is None:
-        return raw
+        return unpolished
     if len(request.program.integer) or (settings.rough and raw.iterations and raw.status == "optimal"):
-        return raw._replace(error=0.0)
-    effort.gap = error = request.error(raw.z, raw.u) if len(raw.u) or not settings.is_native else 1.0
-    stopped_by_user = raw.status != "optimal" and (settings.options or settings.seconds_left < 0)
-    if stopped_by_user:
-        return raw._replace(error=error)
-    answer = polish(request, raw.z, raw.u, error)
-    effort.polish_steps += answer.iterations
-    return answer
+        return unpolished._replace(error=0.0)
+    effort.gap = error = request.error(raw.z, raw.u)
+    if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it
+        return unpolished._replace(error=error)
+    return polish(request, raw.z, raw.u, error)

@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from threading import Thread
+from time import perf_counter
 from typing import Any
 
 import cvxpy as cp
@@ -47,6 +48,7 @@ INTERRUPTED = {"osqp": lambda raw: raw.info.status == "interrupted", "scs": lamb
 
 def solve(name: str, request: Request) -> Answer:
     program, u, settings = request.program, request.u, request.settings
+    started = perf_counter()
     problem, z, rows, factor = _problem(program)
     seconds = min(max(settings.seconds_left, 1e-3), 1e7)
     options = (OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | dict(settings.options)
@@ -56,6 +58,7 @@ def solve(name: str, request: Request) -> Answer:
             data, chain, inverse = problem.get_problem_data(name.upper(), solver_opts=dict(options))
         except cp.SolverError as error:
             raise Unsupported(name) from error
+        built = perf_counter() - started
         try:
             verbose = options.pop("verbose", False)
             with nullcontext() if verbose else redirect_stdout(StringIO()):  # OSQP and SCS print their errors
@@ -75,7 +78,7 @@ def solve(name: str, request: Request) -> Answer:
     if rows is not None and rows.dual_value is not None:
         u = -rows.dual_value / factor
     found = z.value is not None and np.isfinite(z.value).all() and np.isfinite(u).all()
-    return Answer(z.value if found else None, u, problem.status, int(problem.solver_stats.num_iters or 0))
+    return Answer(z.value if found else None, u, problem.status, int(problem.solver_stats.num_iters or 0), build_seconds=built)
 
 
 def _waiting(work: Callable[[], Any], seconds: float) -> Any:

@@ -1,0 +1,180 @@
+"""Pictures of losses, fits and tables. Each function draws on `ax`, or on new axes, and returns them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import cvxpy as cp
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import ndtri
+
+from lossform.data.arrays import Array, dense
+from lossform.data.inputs import column_number, read_new, read_vector
+from lossform.errors import InputError
+from lossform.result import Fit, column_labels
+from lossform.study.paths import Fits
+from lossform.study.tuning import Tuning
+from lossform.table import Table
+from lossform.terms.losses import NORMAL_MAD, Loss
+
+__all__ = ["comparison", "fit", "losses", "path", "quantile_plot", "residuals", "tuning"]
+
+MOST_POINTS = 5000  # of inliers and of outliers; more are thinned evenly
+
+
+def losses(losses: Any, span: float = 4.0, ax: Axes | None = None) -> Axes:
+    """The shape of one loss, a list of them or a dict by label, for residuals from −span to span."""
+    ax, r = _axes(ax), np.linspace(-span, span, 401)
+    listed = losses if isinstance(losses, list | tuple | Mapping) else [losses]
+    named = listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
+    for label, given in named:
+        loss = Loss.of(given).at_scale(NORMAL_MAD)  # Huber() is drawn for σ = 1
+        values = loss(cp.Constant(r)).value
+        values = values if np.shape(values) == r.shape else [cp.sum(loss(cp.Constant([point]))).value for point in r]
+        ax.plot(r, values, label=_text(label))
+    return _finish(ax, "residual", "loss")
+
+
+def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> Axes:
+    """The data against one column, with the line of a fit, or of each in a list, dict or table of fits.
+
+    The first fit's outliers are marked. With several columns, the points are moved by that fit to where they
+    would be with the other columns at their medians, and the lines are drawn there.
+    """
+    ax = _axes(ax)
+    if isinstance(fits, Fits):
+        named = [(f"{fits.columns[0]} = {_label(row[fits.columns[0]])}", one) for row, one in zip(fits, fits.fits, strict=True)]
+        first = fits.fits[len(fits) // 2]
+    else:
+        listed = [fits] if isinstance(fits, Fit) else fits
+        named = list(listed.items()) if isinstance(listed, Mapping) else [(_label(one.loss), one) for one in listed]
+        first = named[0][1]
+    p = len(first.coef)
+    X, j = dense(read_new(X, p, first.names)), column_number(column, p, first.names)
+    r = read_vector(y, "y", len(X)) - first.predict(X)
+    ends = np.tile(np.median(X, axis=0), (2, 1))
+    ends[:, j] = X[:, j].min(), X[:, j].max()
+    shown = first.predict(ends[:1]) + first.coef[j] * (X[:, j] - ends[0, j]) + r
+    _scatter(ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r))
+    for label, one in named:
+        ax.plot(ends[:, j], one.predict(ends), label=_text(label))
+    return _finish(ax, column_labels(first.names, p)[j], "y" if p == 1 else "y, with the other columns at their medians")
+
+
+def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
+    """Residuals in robust scales against fitted values. The axis is linear up to 3 and logarithmic beyond."""
+    ax, r = _axes(ax), np.asarray(fit.residuals)
+    _scatter(ax, read_vector(y, "y", len(r)) - r, r / _scale(fit, r), _outliers(fit, r))
+    for level, style in ((-2.5, ":"), (0, "-"), (2.5, ":")):
+        ax.axhline(level, color="0.3", linestyle=style, linewidth=0.8)
+    _compress(ax)
+    return _finish(ax, "fitted value", "residual / robust scale")
+
+
+def quantile_plot(fit: Fit, ax: Axes | None = None) -> Axes:
+    """Sorted residuals in robust scales against the quantiles of a normal distribution."""
+    ax, r = _axes(ax), np.sort(np.asarray(fit.residuals))
+    normal = ndtri((np.arange(len(r)) + 0.5) / len(r))
+    _scatter(ax, normal, r / _scale(fit, r), _outliers(fit, r))
+    ax.plot(normal[:: len(r) // 200 + 1], normal[:: len(r) // 200 + 1], color="0.3", linewidth=0.8)
+    _compress(ax)
+    return _finish(ax, "normal quantile", "residual / robust scale")
+
+
+def path(path: Fits, ax: Axes | None = None) -> Axes:
+    """Each coefficient along a path or across quantiles. The ten largest are named."""
+    ax = _axes(ax)
+    along, largest = _abscissa(ax, path), np.argsort(-np.abs(path.coef).max(axis=0))[:10]
+    for j, name in enumerate(column_labels(path.fits[0].names, path.coef.shape[1])):
+        style = {"label": _text(name)} if j in largest else {"color": "0.8", "linewidth": 0.7, "zorder": 1}
+        ax.plot(along, path.coef[:, j], **style)
+    return _finish(ax, path.columns[0], "coefficient")
+
+
+def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
+    """The held-out error of each candidate, with one standard error either side."""
+    ax = _axes(ax)
+    along, error, se = _abscissa(ax, tuning), tuning["error"], tuning["error_se"]
+    ax.fill_between(along, error - se, error + se, alpha=0.2, linewidth=0)
+    ax.plot(along, error, ".-")
+    ax.plot(along[tuning.best], error[tuning.best], "o", color="C3", label=f"best: {_text(_label(tuning[tuning.best][tuning.columns[0]]))}")
+    return _finish(ax, tuning.columns[0], "held-out error")
+
+
+def comparison(table: Table, ax: Axes | None = None) -> Axes:
+    """From `compare`: each solver's time and the gap of its own answer; or each model's held-out error."""
+    ax, rows = _axes(ax), list(table)
+    if isinstance(table, Fits):
+        labels = [_label(row[table.columns[0]]) for row in rows]
+        ax.barh(range(len(rows)), table["error"], xerr=table["error_se"])
+    else:
+        both = len({row["reduced"] for row in rows}) > 1
+        labels = [row["solver"] + both * (", reduced" if row["reduced"] else ", whole") for row in rows]
+        colours = ["0.7" if row["status"] != "optimal" else "C1" if row["reduced"] else "C0" for row in rows]
+        bars = ax.barh(range(len(rows)), table["seconds"], color=colours, log=True)
+        ax.bar_label(bars, [f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"] for row in rows], padding=3, fontsize="small")
+        ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 12)
+    ax.set_yticks(range(len(rows)), map(_text, labels))
+    ax.yaxis.set_inverted(True)
+    return _finish(ax, "held-out error" if isinstance(table, Fits) else "seconds", "")
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _text(label: Any) -> str:
+    """Matplotlib reads $…$ as mathematics, and hides a legend entry that starts with an underscore."""
+    text = str(label).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
+
+
+def _label(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else re.sub(r"\d+\.\d{4,}", lambda number: f"{float(number[0]):.3g}", str(value))
+
+
+def _finish(ax: Axes, x: str, y: str) -> Axes:
+    ax.set(xlabel=_text(x), ylabel=y)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def _scale(fit: Fit, r: Array) -> float:
+    scale = getattr(fit, "threshold", 0.0) / 2.5 or np.median(np.abs(r)) / NORMAL_MAD
+    return float(max(scale, 1e-12 * np.abs(r).max()) or 1.0)
+
+
+def _outliers(fit: Fit, r: Array) -> Array:
+    return np.abs(r) > 2.5 * _scale(fit, r)
+
+
+def _scatter(ax: Axes, x: Array, y: Array, outliers: Array) -> None:
+    styles: list[dict[str, Any]] = [{"color": "0.55", "marker": "."}, {"color": "C3", "marker": "x", "linewidths": 1, "label": "outlier"}]
+    for mask, style in zip((~outliers, outliers), styles, strict=True):
+        if len(index := np.flatnonzero(mask)):
+            index = index[:: -(-len(index) // MOST_POINTS)]
+            ax.scatter(x[index], y[index], s=28 if len(x) < 1000 else 8, **style)
+
+
+def _compress(ax: Axes) -> None:
+    ax.set_yscale("symlog", linthresh=3, linscale=1.5)
+    low, high = ax.get_ylim()
+    decades = 10.0 ** np.arange(1, 17, 1 if max(-low, high) < 1e5 else 3)
+    ticks = [tick for tick in (*-decades[::-1], -2.5, 0, 2.5, *decades) if low <= tick <= high]
+    ax.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+
+
+def _abscissa(ax: Axes, table: Table) -> Array:
+    """Where each row goes: at its first column's value if that is a number, on a log axis if they are spaced so."""
+    values = table[table.columns[0]]
+    if not len(values):
+        raise InputError("The table is empty. Give the result of lf.path, lf.quantiles or lf.tune.")
+    if values.dtype == object:
+        ax.set_xticks(range(len(values)), map(_text, values), rotation=30, ha="right")
+        return np.arange(len(values))
+    if values.min() > 0 and len(values) > 2 and np.median(values) < 0.3 * values.max():
+        ax.set_xscale("log")
+    return values

@@ -1,0 +1,1 @@
+"""The workbench: thin functions over `Model` that return tables."""

@@ -1,0 +1,94 @@
+"""Solvers side by side on one model, or models side by side on one data set."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from lossform.data.lazy import read_in_memory
+from lossform.data.rows import Rows
+from lossform.errors import InputError, LossformError, NotConverged
+from lossform.model import Model, read_settings
+from lossform.progress import progress
+from lossform.result import Fit
+from lossform.solve import backends
+from lossform.study.paths import Fits, follow, read_models
+from lossform.study.tuning import error_columns, held_out_errors, read_folds, trimmed_error
+from lossform.table import Table, columns_of
+
+
+def compare(
+    model: Any, X: Any, y: Any, solvers: Any = None, reduce: Any = False, tol: float = 1e-7,
+    time_limit: float | None = 30, *, weights: Any = None, folds: Any = 5, seed: int = 0,
+) -> Table:  # fmt: skip
+    """One row for each solver; or, given a dict of models, one for each model.
+
+    Args:
+        solvers: Names; by default, all that are installed. Or a dict from a label to a name or to
+            `(name, solver_options)`.
+        reduce: False hands each solver all the rows. "both" shows reduced beside whole.
+        time_limit: Seconds for each row.
+        folds: For a dict of models, as for `tune`: their robust error is taken on held-out rows.
+    """
+    rows = read_in_memory(X, y, weights, "compare")
+    read_settings(tol=tol, time_limit=time_limit)
+    how = {"tol": tol, "time_limit": time_limit}
+    if not isinstance(model, Model):
+        labels, models = read_models(model)
+        errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), trimmed_error, how)
+        return Fits(labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors))
+    if model.terms.loss.needs_scale:  # so that all solve one and the same problem
+        model = replace(model, loss=model.on(rows).fit(read_settings()).loss)
+    if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):
+        raise InputError(f'reduce is {reduce!r}. Give True, False or "both".')
+    ways = [(label, options | {"reduce": flag}) for label, options in _read_solvers(solvers) for flag in ((False, True) if reduce == "both" else (reduce,))]
+    runs = [_run(label, model, rows, how | options) for label, options in progress(ways, "compare")]
+    checked = [fit for _, fit, _ in runs if fit and fit.status in ("optimal", "unchecked")]
+    best = min(checked, key=lambda fit: fit.objective, default=None)
+    for row, fit, _ in runs:
+        if fit and best:
+            row["excess"] = (fit.objective - best.objective) / (abs(best.objective) or 1.0)
+            row["distance"] = np.abs(fit.coef - best.coef).max() / (np.abs(best.coef).max() or 1.0)
+    return Table(columns_of([row for row, _, _ in runs]), repr(model), dict.fromkeys(note for _, _, note in runs if note))
+
+
+def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
+    names = backends.installed() if solvers is None else [solvers] if isinstance(solvers, str) else solvers
+    ways = []
+    for label, way in names.items() if isinstance(names, Mapping) else ((name, name) for name in names):
+        if isinstance(way, Mapping):  # options, with the solver's name among them or as the label
+            options = {key: value for key, value in way.items() if key != "solver"}
+            way = way.get("solver", label), options.get("solver_options", options)
+        name, options = (way, None) if isinstance(way, str) else way
+        ways.append((str(label), {"solver": name, "solver_options": options}))
+    if not ways:
+        raise InputError("solvers is empty. Name at least one, or leave it out for all.")
+    return ways
+
+
+def _run(label: str, model: Model, rows: Rows, how: dict[str, Any]) -> tuple[dict[str, Any], Fit | None, str]:
+    row = {"solver": label, "reduced": bool(how["reduce"]), "status": "failed", "own_status": "-"}
+    row |= dict.fromkeys(("objective", "excess", "distance", "gap", "own_gap", "violation", "iterations", "polish_steps", "build_seconds", "solve_seconds"), np.nan)
+    started, fit, note = perf_counter(), None, ""
+    try:
+        fit = model.on(rows).fit(read_settings(**how))
+    except LossformError as error:
+        fit, note = error.fit if isinstance(error, NotConverged) else None, f"{label}: {error}"
+    row["seconds"] = seconds = perf_counter() - started
+    if fit:
+        effort = fit.effort
+        row |= {
+            "status": fit.status,
+            "own_status": effort.status or "-",
+            "objective": fit.objective,
+            "gap": np.nan if fit.gap is None else fit.gap,
+            "own_gap": effort.gap,
+            "violation": fit.violation,
+            "iterations": effort.iterations,
+            "polish_steps": effort.polish_steps,
+            "build_seconds": seconds - effort.solve_seconds - effort.polish_seconds,
+            "solve_seconds": effort.solve_seconds,
+        }
+    return row, fit, note

@@ -1,0 +1,77 @@
+"""Several quantiles that do not cross on the data."""
+
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from lossform.data.arrays import Array, dense
+from lossform.data.inputs import as_numbers
+from lossform.data.lazy import read_in_memory
+from lossform.errors import InputError
+from lossform.model import Model, read_settings, timed
+from lossform.progress import progress
+from lossform.result import Fit
+from lossform.solve.problem import Problem
+from lossform.solve.request import Settings
+from lossform.study.paths import Fits
+from lossform.terms.constraints import Constraint, Limit
+from lossform.terms.losses import Quantile
+from lossform.terms.symbols import Symbols
+
+
+def quantiles(
+    X: Any, y: Any, taus: Any, penalty: Any = None, constraints: Any = None, intercept: bool = True,
+    *, weights: Any = None, **how: Any,
+) -> Fits:  # fmt: skip
+    """One quantile fit for each τ, in the order given. No two cross at any row of X.
+
+    The τ nearest ½ is fitted freely. The others follow outward, each kept beyond its inner neighbour.
+    `how` is as for `Model.fit`.
+    """
+    given = as_numbers(taus, "taus").reshape(-1).tolist()
+    if not given:
+        raise InputError("taus is empty. Give numbers between 0 and 1, such as [0.1, 0.5, 0.9].")
+    models = {tau: Model(Quantile(tau), penalty, constraints, intercept) for tau in sorted(given)}
+    levels = list(models)
+    middle = int(np.abs(np.array(levels) - 0.5).argmin())
+    problem, fits = models[levels[middle]].on(read_in_memory(X, y, weights, "quantiles")), {}
+    for i in progress([*range(middle, len(levels)), *reversed(range(middle))], "quantiles"):
+        started, settings, side = perf_counter(), read_settings(**how), int(np.sign(i - middle))
+        problem = problem.with_terms(models[levels[i]].terms)
+        fit = _beyond(problem, settings, fits[levels[i - side]], side) if side else problem.fit(settings)
+        fits[levels[i]] = timed(fit, started)
+    return Fits({"tau": given}, [fits[tau] for tau in given])
+
+
+@dataclass(frozen=True, eq=False)
+class _Beyond(Constraint):
+    """side·prediction ≥ side·level at the rows X."""
+
+    X: Array
+    level: Array
+    side: int
+
+    def limits(self, m: Symbols) -> list[Limit]:
+        return [Limit("no crossing", -self.side * self.X, -self.side * self.level, intercept=-self.side)]
+
+
+def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> Fit:
+    """Few rows ever bind, so add the worst crossings as constraints until there are none."""
+    rows, terms, held = problem.rows, problem.terms, np.arange(0)
+    fit = problem.fit(settings, np.append(neighbour.intercept, neighbour.coef))
+    present = True if rows.w is None else rows.w > 0
+    rounding = 1e-13 * np.median(np.abs(neighbour.residuals))
+    while fit.status == "optimal":
+        crossing = side * (fit.residuals - neighbour.residuals) * present
+        crossing[held] = 0.0
+        if not len(worst := np.flatnonzero(crossing > rounding)):
+            break
+        held = np.append(held, worst[np.argsort(-crossing[worst])[: 3 * rows.p + 20]])
+        X = dense(rows.block(held).X)
+        constraint = _Beyond(X, neighbour.predict(X), side)
+        constrained = problem.with_terms(terms._replace(constraints=(*terms.constraints, (None, constraint))))
+        fit = constrained.fit(settings, np.append(fit.intercept, fit.coef))
+        fit = replace(fit, duals=fit.duals[:-1] if isinstance(fit.duals, list) else dict(list(fit.duals.items())[:-1]))
+    return fit

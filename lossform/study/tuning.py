@@ -1,0 +1,105 @@
+"""Cross-validation, with one robust measure of error for all candidates."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.data.inputs import require_count
+from lossform.data.lazy import read_in_memory
+from lossform.data.rows import Rows
+from lossform.errors import InputError
+from lossform.model import Model
+from lossform.progress import progress
+from lossform.result import Fit
+from lossform.study.paths import follow, read_models
+from lossform.table import Table
+
+Score = Callable[[Array, Array], float]
+
+
+class Tuning(Table):
+    """Each candidate's held-out error, and its standard error over the folds.
+
+    Attributes:
+        best: The row with the least error.
+        model: That row's model.
+        fit: That model fitted to all the data.
+        errors: Candidates × folds.
+    """
+
+    def __init__(self, labels: Mapping[str, Any], errors: Array, best: int, model: Model, fit: Fit) -> None:
+        self.errors, self.best, self.model, self.fit = errors, best, model, fit
+        marks = ["*" if i == best else "" for i in range(len(errors))]
+        super().__init__({**labels, **error_columns(errors), "best": marks})
+
+
+def trimmed_error(r: Array, w: Array) -> float:
+    """The weighted mean of |r| without its largest fifth."""
+    sizes = np.abs(r)
+    if np.ptp(w) == 0 and len(r) > 1000:
+        return float(np.partition(sizes, count := int(0.8 * len(r)))[:count].mean())
+    order = sizes.argsort()
+    shares = np.diff(np.minimum(w[order].cumsum() / w.sum(), 0.8), prepend=0.0)
+    return float(shares @ sizes[order] / 0.8)
+
+
+def tune(
+    models: Any, X: Any, y: Any, folds: Any = 5, *, weights: Any = None, groups: Any = None,
+    score: Score = trimmed_error, seed: int = 0, **how: Any,
+) -> Tuning:  # fmt: skip
+    """Choose among models by cross-validation, and fit the best to all the data.
+
+    Args:
+        folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
+        groups: Passed to the splitter.
+        score: The error, from held-out residuals and their weights. By default, the mean of |r| without
+            its largest fifth.
+        how: As for `Model.fit`.
+    """
+    labels, listed = read_models(models)
+    rows = read_in_memory(X, y, weights, "tune")
+    errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
+    best = int(errors.mean(axis=1).argmin())
+    return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)))
+
+
+def held_out_errors(models: Sequence[Model], rows: Rows, folds: list[tuple[Array, Array]], score: Score, how: Mapping[str, Any]) -> Array:
+    """Models × folds. On a fold, each penalty is scaled by the fold's share of the weight."""
+    for model in models:
+        if model.on(rows).may_tell_rows_apart:
+            model.on(rows).declared.require_alike("Cross-validation fits subsets of the rows")
+    errors = np.empty((len(models), len(folds)))
+    with progress(None, "folds", errors.size) as bar:
+        for j, (train, test) in enumerate(folds):
+            part, held = rows.take(train), rows.block(test)
+            share, w = part.weight / rows.weight, held.weigh(np.ones(len(test)))
+            scaled = [model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models]
+            for i, fit in enumerate(follow(scaled, part, how)):
+                errors[i, j] = score(held.residuals(np.append(fit.intercept, fit.coef)), w)
+                bar.update()
+    return errors
+
+
+def error_columns(errors: Array) -> dict[str, Array]:
+    count = errors.shape[1]
+    spread = errors.std(axis=1, ddof=1) / np.sqrt(count) if count > 1 else np.full(len(errors), np.nan)
+    return {"error": errors.mean(axis=1), "error_se": spread}
+
+
+def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Array, Array]]:
+    present = np.ones(rows.n, dtype=bool) if rows.w is None else rows.w > 0
+    if hasattr(folds, "split") and not isinstance(folds, str):
+        folds = folds.split(rows.X, rows.y, groups)
+    elif groups is not None:
+        raise InputError("groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn.")
+    elif np.isscalar(folds) or folds is None:
+        count, fold = require_count(folds, "folds", 2, present.sum()), np.full(rows.n, -1)
+        fold[present] = np.random.default_rng(seed).permutation(present.sum()) % count
+        folds = ((fold != j, fold == j) for j in range(count))
+    numbers = ([np.arange(rows.n)[np.asarray(part)] for part in pair] for pair in folds)
+    pairs = [(train[present[train]], test[present[test]]) for train, test in numbers]
+    if not pairs or not all(len(train) and len(test) for train, test in pairs):
+        raise InputError("A fold has no rows to fit or none to test. Use fewer folds.")
+    return pairs
