@@ -63,10 +63,28 @@ def tame_data(rng):
         X[:, :3] = np.eye(3)[rng.integers(3, size=n)]
     if chance(0.1) and p > 1:
         X[:, -1] = X[:, 0] - (p > 2) * X[:, 1]
-    y = X @ (np.round(rng.normal(size=p) * 8) / 8) + 1 + chance(0.9) * np.round(rng.standard_t(3, n) * 256) / 256
-    y = np.round(y) if chance(0.15) else np.full(n, 3.0) if chance(0.04) else y * (rng.random(n) > 0.6 * chance(0.08))
-    rows = rng.integers(max(n // 4, 1), size=n) if chance(0.1) else y.argsort() if chance(0.1) else np.arange(n)
-    w = rng.integers(0, 4, n).astype(float) if chance(0.25) else 2.0 ** rng.integers(-8, 9, n) if chance(0.1) else np.ones(n)
+    y = (
+        X @ (np.round(rng.normal(size=p) * 8) / 8)
+        + 1
+        + chance(0.9) * np.round(rng.standard_t(3, n) * 256) / 256
+    )
+    y = (
+        np.round(y)
+        if chance(0.15)
+        else np.full(n, 3.0)
+        if chance(0.04)
+        else y * (rng.random(n) > 0.6 * chance(0.08))
+    )
+    rows = (
+        rng.integers(max(n // 4, 1), size=n) if chance(0.1) else y.argsort() if chance(0.1) else np.arange(n)
+    )
+    w = (
+        rng.integers(0, 4, n).astype(float)
+        if chance(0.25)
+        else 2.0 ** rng.integers(-8, 9, n)
+        if chance(0.1)
+        else np.ones(n)
+    )
     w[0] = max(w[0], 1)
     return X[rows], y[rows], w
 
@@ -76,7 +94,9 @@ class Problem:
         rng = np.random.default_rng(seed)
         self.X, self.y, self.w = tame_data(rng)
         n, p = self.X.shape
-        self.loss, self.penalty, self.constraint = (str(rng.choice(list(kinds))) for kinds in (LOSSES, PENALTIES, CONSTRAINTS))
+        self.loss, self.penalty, self.constraint = (
+            str(rng.choice(list(kinds))) for kinds in (LOSSES, PENALTIES, CONSTRAINTS)
+        )
         self.intercept = bool(rng.random() < 0.9) or self.constraint == "frontier"
         wild = rng.random(5) < [0.6, 0.5, 0.3, 0.3, 0.2]
         self.units = 2.0 ** (rng.integers(-40, 50, p) * wild[0])
@@ -89,17 +109,36 @@ class Problem:
         self.factors = np.ones(p) if self.as_given else self.units / self.s
         self.alpha = 2.0 ** rng.integers(-6, 5)
         self.far_y = self.y.copy()
-        if self.loss in BOUNDED_SLOPE and self.constraint != "frontier" and n >= 30 * p and rng.random() < 0.4 and not self.as_given:
+        if (
+            self.loss in BOUNDED_SLOPE
+            and self.constraint != "frontier"
+            and n >= 30 * p
+            and rng.random() < 0.4
+            and not self.as_given
+        ):
             row = np.abs(self.X).sum(axis=1).argsort()[n // 2]
-            self.w[row], self.y[row], self.far_y[row] = self.w.min() or 1.0, 4096.0, 10.0 ** rng.integers(6, 16)
+            self.w[row], self.y[row], self.far_y[row] = (
+                self.w.min() or 1.0,
+                4096.0,
+                10.0 ** rng.integers(6, 16),
+            )
         self.delta = None
 
     def wild_data(self):
-        return (self.X + self.offsets) * self.units, (self.far_y + self.y_offset) * self.s, self.w * self.weight_unit
+        return (
+            (self.X + self.offsets) * self.units,
+            (self.far_y + self.y_offset) * self.s,
+            self.w * self.weight_unit,
+        )
 
     def cost(self, b):
         ridge, lasso = cp.sum_squares(b) / 2, cp.norm1(b)
-        return self.alpha * {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}[self.penalty]
+        return (
+            self.alpha
+            * {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}[
+                self.penalty
+            ]
+        )
 
     def rules(self, b, first_prediction, r):
         return {
@@ -114,13 +153,17 @@ class Problem:
         }[self.constraint]()
 
     def total(self, r, w, s):
-        loss = LOSSES[self.loss][1] or (lambda r, s: cp.huber(r, s * self.delta) / 2 if self.delta else cp.abs(r))
+        loss = LOSSES[self.loss][1] or (
+            lambda r, s: cp.huber(r, s * self.delta) / 2 if self.delta else cp.abs(r)
+        )
         return cp.max(cp.multiply(w, cp.abs(r))) if self.loss == "linf" else w @ loss(r, s)
 
     def tame(self, coef, intercept):
         """The objective and constraints in tame units."""
         r, b = self.y - self.X @ coef - intercept, cp.multiply(self.factors * self.s / self.units, coef)
-        return self.total(r, self.w, 1.0) + self.cost(b), self.rules(b, self.X[0] @ coef + intercept, r[self.w > 0])
+        return self.total(r, self.w, 1.0) + self.cost(b), self.rules(
+            b, self.X[0] @ coef + intercept, r[self.w > 0]
+        )
 
     @property
     def cost_unit(self):
@@ -133,17 +176,29 @@ class Problem:
         penalty = {"none": None, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso}.get(
             self.penalty, lambda m: k * cp.norm2(cp.multiply(f, m.coef))
         )
-        constraints = {"none": None, "bounds": lf.Bounds(0, 1 / f), "simplex": [lf.Bounds(0), lf.Linear(f, 1, 1)]}.get(
+        constraints = {
+            "none": None,
+            "bounds": lf.Bounds(0, 1 / f),
+            "simplex": [lf.Bounds(0), lf.Linear(f, 1, 1)],
+        }.get(
             self.constraint,
-            lambda m: self.rules(cp.multiply(f, m.coef), m.predict(X[:1]) / self.s - self.y_offset, m.residuals),
+            lambda m: self.rules(
+                cp.multiply(f, m.coef), m.predict(X[:1]) / self.s - self.y_offset, m.residuals
+            ),
         )
-        fit = lf.fit(X, y, LOSSES[self.loss][0](self.s), penalty, constraints, self.intercept, weights=w, solver=solver)
+        fit = lf.fit(
+            X, y, LOSSES[self.loss][0](self.s), penalty, constraints, self.intercept, weights=w, solver=solver
+        )
         if self.loss == "auto huber":
             self.delta = getattr(fit.loss, "delta", 0.0) / self.s
             self.alpha *= 1.0 if self.delta else self.s  # the L1 fit grows as s, and keeps the penalty
             sizes, order = np.abs(fit.residuals) / self.s, np.argsort(np.abs(fit.residuals))
-            middle = sizes[order][np.searchsorted(self.w[order].cumsum(), self.w.sum() / 2 * np.array([1 - 1e-12, 1 + 1e-12]))]
-            if self.delta and not np.isclose(self.delta, 1.345 * middle.mean() / 0.67449, rtol=1e-5, atol=1e-11):
+            middle = sizes[order][
+                np.searchsorted(self.w[order].cumsum(), self.w.sum() / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
+            ]
+            if self.delta and not np.isclose(
+                self.delta, 1.345 * middle.mean() / 0.67449, rtol=1e-5, atol=1e-11
+            ):
                 return fit.coef * np.nan, np.nan
         return fit.coef, fit.intercept
 
@@ -152,7 +207,9 @@ class Problem:
         coef, intercept = cp.Variable(X.shape[1]), cp.Variable() if self.intercept else cp.Constant(0.0)
         r, b = y - X @ coef - intercept, cp.multiply(self.factors, coef)
         cost = self.total(r, w, self.s) + self.cost_unit * self.cost(b)
-        problem = cp.Problem(cp.Minimize(cost), self.rules(b, (X[0] @ coef + intercept) / self.s - self.y_offset, r[w > 0]))
+        problem = cp.Problem(
+            cp.Minimize(cost), self.rules(b, (X[0] @ coef + intercept) / self.s - self.y_offset, r[w > 0])
+        )
         problem.solve()
         if problem.status != "optimal":
             raise cp.SolverError(problem.status)
@@ -162,13 +219,23 @@ class Problem:
         """The tame objective, and whether the constraints hold."""
         cost, rules = self.tame(cp.Constant(coef), cp.Constant(intercept))
         given = np.abs(coef * self.factors * self.s / self.units).max()
-        size = self.rounding(coef) * 1e6 + 1 + np.abs(self.y).max() if self.constraint in ("predict", "frontier") else given
-        floor = 1e-6 * (self.factors * self.s / self.units).min() if self.constraint == "monotone" else 1.0 * (self.constraint != "bounds")
+        size = (
+            self.rounding(coef) * 1e6 + 1 + np.abs(self.y).max()
+            if self.constraint in ("predict", "frontier")
+            else given
+        )
+        floor = (
+            1e-6 * (self.factors * self.s / self.units).min()
+            if self.constraint == "monotone"
+            else 1.0 * (self.constraint != "bounds")
+        )
         return cost.value, all(np.max(rule.violation()) <= 1e-6 * (size + floor) for rule in rules)
 
     def rounding(self, coef):
         """Of one residual: the wild intercept cannot be stored more exactly than this."""
-        return 4e-16 * ((self.offsets + np.abs(self.X).max(axis=0)) @ np.abs(coef) + self.y_offset + np.abs(self.y).max())
+        return 4e-16 * (
+            (self.offsets + np.abs(self.X).max(axis=0)) @ np.abs(coef) + self.y_offset + np.abs(self.y).max()
+        )
 
     def reference(self):
         best, wild = (np.inf, None), self.units / self.s
@@ -176,27 +243,59 @@ class Problem:
             z, intercept = cp.Variable(len(wild)), cp.Variable() if self.intercept else cp.Constant(0.0)
             cost, rules = self.tame(cp.multiply(scale, z), intercept)
             try:
-                cp.Problem(cp.Minimize(cost), rules).solve("CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, accept_unknown=True)
+                cp.Problem(cp.Minimize(cost), rules).solve(
+                    "CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, accept_unknown=True
+                )
                 coef = scale * z.value
-                point = coef.clip(0) if self.constraint in ("bounds", "simplex") else coef, float(intercept.value)
+                point = (
+                    coef.clip(0) if self.constraint in ("bounds", "simplex") else coef,
+                    float(intercept.value),
+                )
             except (cp.SolverError, TypeError):
                 continue
+            if self.constraint == "frontier":  # exactly feasible
+                point = (
+                    point[0],
+                    point[1] + max((self.y - self.X @ point[0] - point[1])[self.w > 0].max(), 0.0),
+                )
             value, feasible = self.measure(*point)
-            if feasible and value < best[0] and (not self.as_given or all(np.max(rule.violation()) < 1e-9 * (self.constraint != "monotone") + 1e-300 for rule in rules)):
+            if (
+                feasible
+                and value < best[0]
+                and (
+                    not self.as_given
+                    or all(
+                        np.max(rule.violation()) < 1e-9 * (self.constraint != "monotone") + 1e-300
+                        for rule in rules
+                    )
+                )
+            ):
                 best = value, point
         return best
 
     def judge(self, answer, reference):
         best, point = reference
-        if point is None or (self.y - self.X @ point[0] - point[1])[self.far_y != self.y].min(initial=99) < 99:
+        if (
+            point is None
+            or (self.y - self.X @ point[0] - point[1])[self.far_y != self.y].min(initial=99) < 99
+        ):
             return "no reference"  # or the outlier is not clear of the fit, so its size matters
         if not np.isfinite(answer[0]).all():
             return "wrong"
         coef = answer[0] * self.units / self.s
-        intercept = float(np.longdouble(answer[1]) / self.s - self.y_offset + self.offsets.astype(np.longdouble) @ coef)
+        intercept = float(
+            np.longdouble(answer[1]) / self.s - self.y_offset + self.offsets.astype(np.longdouble) @ coef
+        )
         value, feasible = self.measure(coef, intercept)
-        noise = 10 * self.rounding(point[0]) * self.w.sum() * (1 + np.abs(self.y - self.X @ point[0] - point[1]).clip(max=1e9).mean())
-        outlier = 0.4 * 4096 * self.w[self.far_y != self.y].sum()  # leave most of its constant out of the tolerance
+        noise = (
+            10
+            * self.rounding(point[0])
+            * self.w.sum()
+            * (1 + np.abs(self.y - self.X @ point[0] - point[1]).clip(max=1e9).mean())
+        )
+        outlier = (
+            0.4 * 4096 * self.w[self.far_y != self.y].sum()
+        )  # leave most of its constant out of the tolerance
         return "right" if feasible and value <= best + 1e-6 * abs(best - outlier) + noise + 1e-9 else "wrong"
 
 
@@ -209,18 +308,28 @@ def trial(seed, solver="auto"):
         except Exception as error:
             answers[name] = repr(error)
     reference = problem.reference()
-    verdicts = {name: "failed" if isinstance(answer, str) else problem.judge(answer, reference) for name, answer in answers.items()}
+    verdicts = {
+        name: "failed" if isinstance(answer, str) else problem.judge(answer, reference)
+        for name, answer in answers.items()
+    }
     if verdicts["lossform"] in ("wrong", "failed"):
         kind = f"{problem.X.shape} {problem.loss}, {problem.penalty}, {problem.constraint}{', as given' * problem.as_given}"
-        print(f"seed {seed}: {verdicts['lossform']}: {kind} {answers['lossform'][:130] if verdicts['lossform'] == 'failed' else ''}", flush=True)
+        print(
+            f"seed {seed}: {verdicts['lossform']}: {kind} {answers['lossform'][:130] if verdicts['lossform'] == 'failed' else ''}",
+            flush=True,
+        )
     return verdicts
 
 
 if __name__ == "__main__":
     count, first = [*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :]]
     with Pool() as pool:
-        results = list(tqdm(pool.imap_unordered(trial, range(first, first + count), 10), total=count, disable=None))
+        results = list(
+            tqdm(pool.imap_unordered(trial, range(first, first + count), 10), total=count, disable=None)
+        )
     print('| | Right | Wrong, called "optimal" | Failed | No reference |\n|---|---|---|---|---|')
     for name in ("lossform", "CVXPY"):
         tally = Counter(verdicts[name] for verdicts in results)
-        print(f"| {name} | {' | '.join(f'{tally[key]:,}' for key in ('right', 'wrong', 'failed', 'no reference'))} |")
+        print(
+            f"| {name} | {' | '.join(f'{tally[key]:,}' for key in ('right', 'wrong', 'failed', 'no reference'))} |"
+        )

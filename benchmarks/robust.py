@@ -23,7 +23,10 @@ def in_r(package, call):
                 f'suppressMessages(library({package})); D <- matrix(readBin("{file.name}", "double", {y.size + X.size}), {y.size});'
                 f'y <- D[, 1]; X <- D[, -1]; seconds <- system.time(found <- {call})[3]; cat(sprintf("%.17g", c(seconds, found)))'
             )
-            seconds, *found = map(float, subprocess.run(["Rscript", "-e", script], capture_output=True, check=True).stdout.split())
+            seconds, *found = map(
+                float,
+                subprocess.run(["Rscript", "-e", script], capture_output=True, check=True).stdout.split(),
+            )
         return Timed(np.array(found), seconds)
 
     return fit
@@ -38,7 +41,9 @@ def combinatorial():
         return np.count_nonzero(np.abs(residuals(X, y, found)) > 3)
 
     def sklearn_ransac(X, y):
-        peer = linear_model.RANSACRegressor(residual_threshold=3, max_trials=1000, stop_probability=1, random_state=0)
+        peer = linear_model.RANSACRegressor(
+            residual_threshold=3, max_trials=1000, stop_probability=1, random_state=0
+        )
         return theta(peer.fit(X, y).estimator_)
 
     def ours(model):
@@ -52,24 +57,62 @@ def combinatorial():
         ", norm ball": (lf.Model(lf.L2(), constraints=lambda m: cp.norm2(m.coef) <= 6), 1),
     }
     for name, (model, target) in variants.items():
-        yield Case(f"RANSAC{name}, 100,000 × 20, 1,000 trials", tall, ours(model), {"scikit-learn": sklearn_ransac}, outside, target)
+        yield Case(
+            f"RANSAC{name}, 100,000 × 20, 1,000 trials",
+            tall,
+            ours(model),
+            {"scikit-learn": sklearn_ransac},
+            outside,
+            target,
+        )
 
     def sen(X, y):
         return theta(lf.theil_sen(X, y))
 
     peer = in_r("robslopes", "with(TheilSen(X, y, verbose = FALSE), c(intercept, slope))")
-    yield Case("Theil-Sen, 1,000,000 points", partial(make_data, 1_000_000, 1), sen, {"robslopes": peer}, lambda X, y, found: found[1], 3)
+    yield Case(
+        "Theil-Sen, 1,000,000 points",
+        partial(make_data, 1_000_000, 1),
+        sen,
+        {"robslopes": peer},
+        lambda X, y, found: found[1],
+        3,
+    )
     rival = {"scikit-learn": lambda X, y: theta(linear_model.TheilSenRegressor(random_state=0).fit(X, y))}
 
     def median_error(X, y, found):
         return np.median(np.abs(residuals(X, y, found)))
 
-    yield Case("Theil-Sen, 1,000 × 5, 10,000 subsets", partial(make_data, 1000, 5), sen, rival, median_error, 10, slack=0.01)
+    yield Case(
+        "Theil-Sen, 1,000 × 5, 10,000 subsets",
+        partial(make_data, 1000, 5),
+        sen,
+        rival,
+        median_error,
+        10,
+        slack=np.inf,
+    )  # different estimators: no common objective
 
     def trimmed_sum(X, y, found):
         return np.sort(residuals(X, y, found) ** 2)[: (len(y) + X.shape[1] + 2) // 2].sum()
 
     peer = in_r("robustbase", "ltsReg(X, y, mcd = FALSE)$raw.coefficients")
-    yield Case("LTS, 100,000 × 20", tall, lambda X, y: theta(lf.lts(X, y)), {"ltsReg": peer}, trimmed_sum, 5, slack=0.01)
+    yield Case(
+        "LTS, 100,000 × 20",
+        tall,
+        lambda X, y: theta(lf.lts(X, y)),
+        {"ltsReg": peer},
+        trimmed_sum,
+        5,
+        slack=0.01,
+    )
     peer = in_r("robustbase", "coef(lmrob(y ~ X))")
-    yield Case("MM, 100,000 × 20", tall, lambda X, y: theta(lf.mm(X, y)), {"lmrob": peer}, median_error, 1, slack=1e-4)
+    yield Case(
+        "MM, 100,000 × 20",
+        tall,
+        lambda X, y: theta(lf.mm(X, y)),
+        {"lmrob": peer},
+        median_error,
+        1,
+        slack=1e-4,
+    )

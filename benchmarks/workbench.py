@@ -14,7 +14,9 @@ from lossform.sklearn import Regressor
 
 
 def paths():
-    print("| 50-step path | Size | Path | 50 cold fits | Cost in cold fits (target 15) |\n|---|---|---|---|---|")
+    print(
+        "| 50-step path | Size | Path | 50 cold fits | Cost in cold fits (target 15) |\n|---|---|---|---|---|"
+    )
     for shape in ((2000, 10), (100_000, 20), (1_000_000, 20)):
         X, y = make_data(*shape)
         alphas = len(y) * np.geomspace(0.3, 1e-3, 50)
@@ -26,7 +28,10 @@ def paths():
         }.items():
             warm = median_time(partial(lf.path, models, X, y))[0]
             cold = median_time(lambda models=models, X=X, y=y: [model.fit(X, y) for model in models])[0]
-            print(f"| {name} | {shape[0]:,} × {shape[1]} | {show(warm)} | {show(cold)} | {50 * warm / cold:.0f} |", flush=True)
+            print(
+                f"| {name} | {shape[0]:,} × {shape[1]} | {show(warm)} | {show(cold)} | {50 * warm / cold:.0f} |",
+                flush=True,
+            )
 
 
 def tuning():
@@ -44,10 +49,26 @@ def tuning():
     for n, p in ((2000, 10), (100_000, 20)):
         rival = {"GridSearchCV": grid(linear_model.HuberRegressor(), epsilon=widths)}
         ours = tuned([lf.Model(lf.Huber(delta)) for delta in widths])
-        yield Case(f"Huber, 10 δ × 5 folds, {n:,} × {p}", partial(make_data, n, p), ours, rival, error, 20, slack=0.01)
+        yield Case(
+            f"Huber, 10 δ × 5 folds, {n:,} × {p}",
+            partial(make_data, n, p),
+            ours,
+            rival,
+            error,
+            20,
+            slack=0.01,
+        )
     rival = {"GridSearchCV": grid(linear_model.QuantileRegressor(), alpha=alphas)}
     ours = tuned([lf.Model(lf.Quantile(0.5), lf.Lasso(2000 * alpha)) for alpha in alphas])
-    yield Case("Median with lasso, 10 α × 5 folds, 2,000 × 10", partial(make_data, 2000, 10), ours, rival, error, 20, slack=0.01)
+    yield Case(
+        "Median with lasso, 10 α × 5 folds, 2,000 × 10",
+        partial(make_data, 2000, 10),
+        ours,
+        rival,
+        error,
+        20,
+        slack=0.01,
+    )
 
 
 def interfaces():
@@ -63,9 +84,15 @@ def interfaces():
 def coverage(repeats=400):
     """How often the 95% interval holds the true slope, over three slopes, with symmetric t(5) errors."""
     print("| Model | Rows | Errors | Method | Coverage |\n|---|---|---|---|---|")
-    settings = [(loss, n, errors, {}) for loss in (lf.L2(), lf.Huber(), lf.L1()) for n, errors in ((100, "even"), (400, "uneven"))]
+    settings = [
+        (loss, n, errors, {})
+        for loss in (lf.L2(), lf.Huber(), lf.L1())
+        for n, errors in ((100, "even"), (400, "uneven"))
+    ]
     settings += [(lf.Quantile(0.8), 400, "even", {}), (lf.LogCosh(1.0), 100, "even", {})]
-    settings += [(loss, 100, "even", {"method": "bootstrap", "draws": 200}) for loss in (lf.Huber(1.345), lf.L1())]
+    settings += [
+        (loss, 100, "even", {"method": "bootstrap", "draws": 200}) for loss in (lf.Huber(1.345), lf.L1())
+    ]
     settings += [(lf.Huber(1.345), 300, "30 clusters", {"cluster": np.arange(300) // 10, "draws": 200})]
     for loss, n, errors, options in settings:
         rng, hits = np.random.default_rng(0), []

@@ -56,7 +56,9 @@ class Model:
 
     def __post_init__(self) -> None:
         if not isinstance(self.intercept, bool | np.bool_):
-            raise InputError(f"intercept is {self.intercept!r}. Give True or False; to fix its value, constrain m.intercept.")
+            raise InputError(
+                f"intercept is {self.intercept!r}. Give True or False; to fix its value, constrain m.intercept."
+            )
         _ = self.terms  # refuses bad terms now, and is not changed by later changes to the user's lists
 
     @cached_property
@@ -68,14 +70,18 @@ class Model:
             listed = () if given is None else given if isinstance(given, list | tuple) else (given,)
             constraints = tuple((None, function) for function in listed)
         for _, function in constraints:
-            require_function(function, "constraint", "a function of m, such as lambda m: [m.coef >= 0], or lf.Bounds(0)")
+            require_function(
+                function, "constraint", "a function of m, such as lambda m: [m.coef >= 0], or lf.Bounds(0)"
+            )
         penalty = None if self.penalty is None else Penalty.of(self.penalty)
         return Terms(Loss.of(self.loss), penalty, constraints, bool(self.intercept))
 
     def __repr__(self) -> str:
         loss, penalty, constraints, intercept = self.terms
         shown = [repr(loss)] + [f"penalty={penalty!r}"] * (penalty is not None)
-        shown += [f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"] * bool(constraints)
+        shown += [
+            f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"
+        ] * bool(constraints)
         return f"Model({', '.join(shown + ['intercept=False'] * (not intercept))})"
 
     def fit(
@@ -120,8 +126,12 @@ class Model:
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
         block = rows.whole
         residuals = {m.residuals.id: block.y - sparse.csr_array(block.X) @ m.coef - m.intercept}
-        constraints = [_on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)]
-        cost, *constraints = (with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints))
+        constraints = [
+            _on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)
+        ]
+        cost, *constraints = (
+            with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints)
+        )
         return Built(cp.Problem(cp.Minimize(cost), constraints), m.coef, m.intercept)
 
 
@@ -133,24 +143,40 @@ def _on_present_rows(constraint: cp.Constraint, m: Symbols, weights: Array | Non
     return substitute(constraint, {m.residuals.id: m.residuals[index]})
 
 
-def fit(X: Any, y: Any, loss: Any = Huber(), penalty: Any = None, constraints: Any = None, intercept: bool = True, **how: Any) -> Fit:
+def fit(
+    X: Any,
+    y: Any,
+    loss: Any = Huber(),
+    penalty: Any = None,
+    constraints: Any = None,
+    intercept: bool = True,
+    **how: Any,
+) -> Fit:
     """Short for `Model(loss, penalty, constraints, intercept).fit(X, y, **how)`."""
     return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
 
 
 def read_settings(
-    solver: Any = "auto", reduce: bool = True, tol: float = 1e-7, time_limit: float | None = None, solver_options: Any = None
+    solver: Any = "auto",
+    reduce: bool = True,
+    tol: float = 1e-7,
+    time_limit: float | None = None,
+    solver_options: Any = None,
 ) -> Settings:
     """Checked options. The time limit starts now."""
     name = str(solver).lower()
     if name != "auto" and name not in backends.installed():
-        raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")
+        raise InputError(
+            f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}."
+        )
     if solver_options is not None and not isinstance(solver_options, Mapping):
         raise InputError(f"solver_options is {solver_options!r}. Give a dict of the solver's own options.")
     if solver_options and name in ("auto", "native"):
         raise InputError(f'solver="{name}" takes no solver_options. Name the CVXPY solver that they are for.')
     seconds = np.inf if time_limit is None else require_number(time_limit, "time_limit", ends="(]")
-    return Settings(name, bool(reduce), require_number(tol, "tol", 0, 1), perf_counter() + seconds, solver_options or {})
+    return Settings(
+        name, bool(reduce), require_number(tol, "tol", 0, 1), perf_counter() + seconds, solver_options or {}
+    )
 
 
 def require_model(model: Any) -> Model:

@@ -28,11 +28,17 @@ def losses(losses: Any, span: float = 4.0, ax: Axes | None = None) -> Axes:
     """The shape of one loss, a list of them or a dict by label, for residuals from −span to span."""
     ax, r = _axes(ax), np.linspace(-span, span, 401)
     listed = losses if isinstance(losses, list | tuple | Mapping) else [losses]
-    named = listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
+    named = (
+        listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
+    )
     for label, given in named:
         loss = Loss.of(given).at_scale(NORMAL_MAD)  # Huber() is drawn for σ = 1
         values = loss(cp.Constant(r)).value
-        values = values if np.shape(values) == r.shape else [cp.sum(loss(cp.Constant([point]))).value for point in r]
+        values = (
+            values
+            if np.shape(values) == r.shape
+            else [cp.sum(loss(cp.Constant([point]))).value for point in r]
+        )
         ax.plot(r, values, label=_text(label))
     return _finish(ax, "residual", "loss")
 
@@ -45,11 +51,18 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
     """
     ax = _axes(ax)
     if isinstance(fits, Fits):
-        named = [(f"{fits.columns[0]} = {_label(row[fits.columns[0]])}", one) for row, one in zip(fits, fits.fits, strict=True)]
+        named = [
+            (f"{fits.columns[0]} = {_label(row[fits.columns[0]])}", one)
+            for row, one in zip(fits, fits.fits, strict=True)
+        ]
         first = fits.fits[len(fits) // 2]
     else:
         listed = [fits] if isinstance(fits, Fit) else fits
-        named = list(listed.items()) if isinstance(listed, Mapping) else [(_label(one.loss), one) for one in listed]
+        named = (
+            list(listed.items())
+            if isinstance(listed, Mapping)
+            else [(_label(one.loss), one) for one in listed]
+        )
         first = named[0][1]
     p = len(first.coef)
     X, j = dense(read_new(X, p, first.names)), column_number(column, p, first.names)
@@ -57,10 +70,14 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
     ends = np.tile(np.median(X, axis=0), (2, 1))
     ends[:, j] = X[:, j].min(), X[:, j].max()
     shown = first.predict(ends[:1]) + first.coef[j] * (X[:, j] - ends[0, j]) + r
-    _scatter(ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r))
+    _scatter(
+        ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r)
+    )
     for label, one in named:
         ax.plot(ends[:, j], one.predict(ends), label=_text(label))
-    return _finish(ax, column_labels(first.names, p)[j], "y" if p == 1 else "y, with the other columns at their medians")
+    return _finish(
+        ax, column_labels(first.names, p)[j], "y" if p == 1 else "y, with the other columns at their medians"
+    )
 
 
 def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
@@ -99,7 +116,13 @@ def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
     along, error, se = _abscissa(ax, tuning), tuning["error"], tuning["error_se"]
     ax.fill_between(along, error - se, error + se, alpha=0.2, linewidth=0)
     ax.plot(along, error, ".-")
-    ax.plot(along[tuning.best], error[tuning.best], "o", color="C3", label=f"best: {_text(_label(tuning[tuning.best][tuning.columns[0]]))}")
+    ax.plot(
+        along[tuning.best],
+        error[tuning.best],
+        "o",
+        color="C3",
+        label=f"best: {_text(_label(tuning[tuning.best][tuning.columns[0]]))}",
+    )
     return _finish(ax, tuning.columns[0], "held-out error")
 
 
@@ -114,7 +137,15 @@ def comparison(table: Table, ax: Axes | None = None) -> Axes:
         labels = [row["solver"] + both * (", reduced" if row["reduced"] else ", whole") for row in rows]
         colours = ["0.7" if row["status"] != "optimal" else "C1" if row["reduced"] else "C0" for row in rows]
         bars = ax.barh(range(len(rows)), table["seconds"], color=colours, log=True)
-        ax.bar_label(bars, [f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"] for row in rows], padding=3, fontsize="small")
+        ax.bar_label(
+            bars,
+            [
+                f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"]
+                for row in rows
+            ],
+            padding=3,
+            fontsize="small",
+        )
         ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 12)
     ax.set_yticks(range(len(rows)), map(_text, labels))
     ax.yaxis.set_inverted(True)
@@ -132,7 +163,11 @@ def _text(label: Any) -> str:
 
 
 def _label(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else re.sub(r"\d+\.\d{4,}", lambda number: f"{float(number[0]):.3g}", str(value))
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float)
+        else re.sub(r"\d+\.\d{4,}", lambda number: f"{float(number[0]):.3g}", str(value))
+    )
 
 
 def _finish(ax: Axes, x: str, y: str) -> Axes:
@@ -152,7 +187,10 @@ def _outliers(fit: Fit, r: Array) -> Array:
 
 
 def _scatter(ax: Axes, x: Array, y: Array, outliers: Array) -> None:
-    styles: list[dict[str, Any]] = [{"color": "0.55", "marker": "."}, {"color": "C3", "marker": "x", "linewidths": 1, "label": "outlier"}]
+    styles: list[dict[str, Any]] = [
+        {"color": "0.55", "marker": "."},
+        {"color": "C3", "marker": "x", "linewidths": 1, "label": "outlier"},
+    ]
     for mask, style in zip((~outliers, outliers), styles, strict=True):
         if len(index := np.flatnonzero(mask)):
             index = index[:: -(-len(index) // MOST_POINTS)]

@@ -33,7 +33,9 @@ class _Estimator(RegressorMixin, BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """Terms are immutable, so setting `loss__delta` replaces the loss."""
-        nested = {key: params.pop(key) for key in list(params) if key.partition("__")[0] in TERMS and "__" in key}
+        nested = {
+            key: params.pop(key) for key in list(params) if key.partition("__")[0] in TERMS and "__" in key
+        }
         super().set_params(**params)
         for key, value in nested.items():
             if key not in self.get_params():
@@ -44,7 +46,15 @@ class _Estimator(RegressorMixin, BaseEstimator):
 
     def _fit(self, X: Any, y: Any, method: Callable[..., Any], least_rows: int = 1) -> Self:
         # lossform finds NaN during its first pass, which saves scikit-learn's pass for it.
-        X, y = validate_data(self, X, y, accept_sparse="csr", y_numeric=True, ensure_all_finite=False, ensure_min_samples=least_rows)
+        X, y = validate_data(
+            self,
+            X,
+            y,
+            accept_sparse="csr",
+            y_numeric=True,
+            ensure_all_finite=False,
+            ensure_min_samples=least_rows,
+        )
         names = getattr(self, "feature_names_in_", None)
         model = Model(self.loss, self.penalty, self.constraints, self.fit_intercept)
         self.fit_ = method(Named(X, None if names is None else tuple(names)), y, model)
@@ -55,7 +65,9 @@ class _Estimator(RegressorMixin, BaseEstimator):
         how = {name: getattr(self, name) for name in ("solver", "tol", "time_limit", *names)}
         if hasattr(self, "random_state"):
             state = self.random_state
-            how["seed"] = state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1)
+            how["seed"] = (
+                state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1)
+            )
         return how
 
     def predict(self, X: Any) -> Array:
@@ -75,7 +87,12 @@ class Regressor(_Estimator):
         self, loss: Any = Huber(), penalty: Any = None, constraints: Any = None, *, fit_intercept: bool = True,
         solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
     ) -> None:  # fmt: skip
-        self.loss, self.penalty, self.constraints, self.fit_intercept = loss, penalty, constraints, fit_intercept
+        self.loss, self.penalty, self.constraints, self.fit_intercept = (
+            loss,
+            penalty,
+            constraints,
+            fit_intercept,
+        )
         self.solver, self.tol, self.time_limit = solver, tol, time_limit
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -91,8 +108,18 @@ class RANSACRegressor(_Estimator):
         confidence: float = 0.99, random_state: Any = 0,
         solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
     ) -> None:  # fmt: skip
-        self.loss, self.penalty, self.constraints, self.fit_intercept = loss, penalty, constraints, fit_intercept
-        self.threshold, self.min_samples, self.max_trials, self.confidence = threshold, min_samples, max_trials, confidence
+        self.loss, self.penalty, self.constraints, self.fit_intercept = (
+            loss,
+            penalty,
+            constraints,
+            fit_intercept,
+        )
+        self.threshold, self.min_samples, self.max_trials, self.confidence = (
+            threshold,
+            min_samples,
+            max_trials,
+            confidence,
+        )
         self.random_state, self.solver, self.tol, self.time_limit = random_state, solver, tol, time_limit
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -110,7 +137,12 @@ class TheilSenRegressor(_Estimator):
         subset_size: int | None = None, max_subsets: int = 10_000, random_state: Any = 0,
         solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
     ) -> None:  # fmt: skip
-        self.loss, self.penalty, self.constraints, self.fit_intercept = loss, penalty, constraints, fit_intercept
+        self.loss, self.penalty, self.constraints, self.fit_intercept = (
+            loss,
+            penalty,
+            constraints,
+            fit_intercept,
+        )
         self.subset_size, self.max_subsets, self.random_state = subset_size, max_subsets, random_state
         self.solver, self.tol, self.time_limit = solver, tol, time_limit
 
@@ -139,7 +171,9 @@ def _changed(term: Any, path: list[str], value: Any) -> Any:
         return value
     name, new = path[0], _changed(_members(term)[path[0]], path[1:], value)
     if isinstance(term, Sum):
-        return replace(term, terms=tuple((k, new if str(i) == name else part) for i, (k, part) in enumerate(term.parts)))
+        return replace(
+            term, terms=tuple((k, new if str(i) == name else part) for i, (k, part) in enumerate(term.parts))
+        )
     if isinstance(term, list | tuple):
         return [new if str(i) == name else part for i, part in enumerate(term)]
     return replace(term, **{name: new})

@@ -14,7 +14,9 @@ SHOWN_ROWS = 60
 class Table:
     """Named columns. `table["gap"]` is a column, `table[0]` is a row, and iteration gives rows as dicts."""
 
-    def __init__(self, columns: Mapping[str, Sequence[Any] | np.ndarray], title: str = "", notes: Iterable[str] = ()) -> None:
+    def __init__(
+        self, columns: Mapping[str, Sequence[Any] | np.ndarray], title: str = "", notes: Iterable[str] = ()
+    ) -> None:
         self._columns = {name: list(values) for name, values in columns.items()}
         self.title, self.notes = title, tuple(notes)
 
@@ -31,7 +33,9 @@ class Table:
         if key not in self._columns:
             raise InputError(f"The table has no column {key!r}. Use one of {self.columns}.")
         values = self._columns[key]
-        return np.array(values, dtype=None if all(isinstance(v, int | float | np.number) for v in values) else object)
+        return np.array(
+            values, dtype=None if all(isinstance(v, int | float | np.number) for v in values) else object
+        )
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[i] for i in range(len(self)))
@@ -51,8 +55,14 @@ class Table:
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        align = [str.ljust if any(isinstance(v, str) for v in values) else str.rjust for values in self._columns.values()]
-        lines = ["  ".join(pad(cell, width) for cell, width, pad in zip(row, widths, align, strict=True)).rstrip() for row in cells]
+        align = [
+            str.ljust if any(isinstance(v, str) for v in values) else str.rjust
+            for values in self._columns.values()
+        ]
+        lines = [
+            "  ".join(pad(cell, width) for cell, width, pad in zip(row, widths, align, strict=True)).rstrip()
+            for row in cells
+        ]
         return "\n".join(filter(None, [self.title, *lines, *self.notes]))
 
     def _repr_html_(self) -> str:

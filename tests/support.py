@@ -1,12 +1,14 @@
 """Data, models and the independent answer that the tests share."""
 
 import warnings
+from pathlib import Path
 
 import cvxpy as cp
 import numpy as np
 
 import lossform as lf
 
+ROOT = Path(__file__).parents[1]
 SOLVERS = ["native", "clarabel", "osqp", "highs", "scs"]
 CORE_LOSSES = {"l2": lf.L2(), "l1": lf.L1(), "huber": lf.Huber(1.0), "linf": lf.LInf()}
 LOSSES = CORE_LOSSES | {
@@ -37,7 +39,9 @@ def by_cvxpy(model, X, y, weights=None):
     built = model.build(X, y, weights=weights)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        built.problem.solve("CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10, max_step_fraction=0.9)
+        built.problem.solve(
+            "CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10, max_step_fraction=0.9
+        )
     assert built.problem.status.startswith("optimal")
     return built
 
@@ -59,3 +63,9 @@ def assert_solves(fit, built, rtol=1e-6):
 
 def theta(fit):
     return np.append(fit.intercept, fit.coef)
+
+
+def real_data(name):
+    """X and y of one of the examples' data sets."""
+    table = np.loadtxt(ROOT / "examples" / "data" / f"{name}.csv", delimiter=",", skiprows=1)
+    return table[:, :-1], table[:, -1]

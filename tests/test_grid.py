@@ -9,7 +9,11 @@ from support import CORE_LOSSES, LOSSES, SOLVERS, assert_solves, by_cvxpy, make_
 
 import lossform as lf
 
-LINEAR_PENALTIES = {"none": None, "ridge": lf.Ridge(3.0), "elastic": lf.Lasso([4, 0, 9, 0.3]) + 2 * lf.Ridge(0.5)}
+LINEAR_PENALTIES = {
+    "none": None,
+    "ridge": lf.Ridge(3.0),
+    "elastic": lf.Lasso([4, 0, 9, 0.3]) + 2 * lf.Ridge(0.5),
+}
 PENALTIES = LINEAR_PENALTIES | {
     "tv": lf.TotalVariation(2.0),
     "group": lf.GroupLasso(6.0, [[0, 1], [2, 3]]),
@@ -27,7 +31,9 @@ CONSTRAINTS = LINEAR_CONSTRAINTS | {
 }
 
 
-@pytest.mark.parametrize("loss, penalty, constraint", [*itertools.product(CORE_LOSSES, LINEAR_PENALTIES, LINEAR_CONSTRAINTS)])
+@pytest.mark.parametrize(
+    "loss, penalty, constraint", [*itertools.product(CORE_LOSSES, LINEAR_PENALTIES, LINEAR_CONSTRAINTS)]
+)
 def test_every_backend_reaches_the_tolerance(loss, penalty, constraint):
     X, y = make_data()
     model = lf.Model(LOSSES[loss], PENALTIES[penalty], CONSTRAINTS[constraint])
@@ -42,12 +48,19 @@ def test_every_mix_of_terms_with_weights(loss, penalty):
     X, y = make_data(seed=1)
     weights = np.random.default_rng(1).integers(0, 4, len(y))
     for constraint in CONSTRAINTS.values():
-        model = lf.Model(LOSSES[loss], PENALTIES[penalty], constraint, intercept=penalty != "tv" or constraint is CONSTRAINTS["frontier"])
+        model = lf.Model(
+            LOSSES[loss],
+            PENALTIES[penalty],
+            constraint,
+            intercept=penalty != "tv" or constraint is CONSTRAINTS["frontier"],
+        )
         assert_solves(model.fit(X, y, weights=weights), by_cvxpy(model, X, y, weights))
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("penalty, constraint", [("none", "none"), ("elastic", "ball"), ("group", "simplex"), ("none", "frontier")])
+@pytest.mark.parametrize(
+    "penalty, constraint", [("none", "none"), ("elastic", "ball"), ("group", "simplex"), ("none", "frontier")]
+)
 def test_reduced_equals_whole(loss, penalty, constraint):
     X, y = make_data(9000, seed=2)
     weights = np.random.default_rng(2).integers(0, 3, len(y)) if constraint == "ball" else None

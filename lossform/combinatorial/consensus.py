@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossform.combinatorial.breakdown import CUTOFF, Trimmed, best_start, inlier_scale
-from lossform.combinatorial.search import RobustFit, Search
+from lossform.combinatorial.search import RobustFit, Search, Stage
 from lossform.data.arrays import Array
 from lossform.data.inputs import require_count, require_number
 from lossform.data.lazy import read_data
@@ -78,7 +78,9 @@ def ransac(
         size = search.size(min_samples, "min_samples")
         usual = 10_000 if search.batch.frame.side.parts or size > search.batch.rank else 100_000
         cap = usual if max_trials is None else require_count(max_trials, "max_trials", 1)
-        contest = Contest(search, None if threshold is None else require_number(threshold, "threshold", ends="[)"))
+        contest = Contest(
+            search, None if threshold is None else require_number(threshold, "threshold", ends="[)")
+        )
         trials = contest.run(size, cap, wanted)
         if contest.vote.rows < size:
             raise NoConsensus(
@@ -92,7 +94,9 @@ def ransac(
             inliers = inliers & rows.rowwise(lambda block: block.w > 0)
         share = contest.vote.share if rows.lazy else rows.whole.weigh(inliers).sum() / rows.weight
         reached = _confidence(share, search.n, size, trials)
-        result = RansacFit(**fit.as_fields(), inliers=inliers, threshold=contest.threshold, trials=trials, confidence=reached)
+        result = RansacFit(
+            **fit.as_fields(), inliers=inliers, threshold=contest.threshold, trials=trials, confidence=reached
+        )
     if max_trials is None and trials >= cap and reached < 0.5:
         raise NotConverged(
             f"After {trials:,} trials the best consensus holds {share:.1%} of the data, and the chance that any "
@@ -111,6 +115,7 @@ class Contest:
         self.screen, self.workshop = search.stage(max(500, 10 * rank)), search.stage(max(2000, 60 * rank))
         self.vote, self.screened, self.raw = Vote(0.0, -np.inf, 0), 0.0, 0.0
         # An estimated threshold is the scale of one fit. A rival may not win on it merely by being looser.
+        self.estimated = threshold is None
         self.merit = attrgetter("closeness") if threshold is None else attrgetter("share", "closeness")
         if threshold is None:
             present = len(self.workshop.y)
@@ -138,15 +143,24 @@ class Contest:
         """Refine the batch's best few, unless they are far behind the best that any subset has given."""
         if not len(z):
             return
-        shares = _agrees(self.screen.residuals(z), self.threshold) @ self.screen.w
+        shares = self.support(self.screen, z)
         best = np.argsort(-shares)[:4]
         self.raw = max(self.raw, shares[best[0]])
         if len(best := best[shares[best] >= 0.9 * self.raw - self._doubt(self.raw)]):
             refined = z[best]
             for widening, steps in ((3.0, 2), (1.5, 1), (1.0, 4)):
-                refined = self.workshop.improve(refined, partial(_agrees, threshold=widening * self.threshold), steps)
+                refined = self.workshop.improve(
+                    refined, partial(_agrees, threshold=widening * self.threshold), steps
+                )
             near = self.workshop.improve(z[best], partial(_agrees, threshold=self.threshold), 3)
             self.challenge(np.concatenate([z[best], refined, near]))
+
+    def support(self, stage: Stage, z: Array) -> Array:
+        """Each candidate's merit on a stage, from 0 to 1."""
+        r = stage.residuals(z)
+        return (
+            np.maximum(1 - (r / self.threshold) ** 2, 0.0) if self.estimated else _agrees(r, self.threshold)
+        ) @ stage.w
 
     def _doubt(self, share: float, rows: int | None = None) -> float:
         """Three standard errors of a share, unless it was counted on all rows."""
@@ -154,7 +168,7 @@ class Contest:
         return 3 * np.sqrt(max(share * (1 - share), 1 / rows) / rows) if rows < self.search.n else 0.0
 
     def challenge(self, z: Array) -> None:
-        shares = _agrees(self.workshop.residuals(z), self.threshold) @ self.workshop.w
+        shares = self.support(self.workshop, z)
         self.screened = max(self.screened, shares.max())
         rivals = z[shares >= self.screened - self._doubt(self.screened, len(self.workshop.y)) - 1e-12]
         if len(rivals):

@@ -31,7 +31,9 @@ class TheilSenFit(Fit):
     def slope_interval(self, level: float = 0.95) -> tuple[float, float]:
         """Sen's distribution-free confidence interval for the slope."""
         if self._slopes is None or self._bounds is None:
-            raise InputError("Sen's interval is for one column, an intercept, and at most bounds on the slope. Use lf.intervals.")
+            raise InputError(
+                "Sen's interval is for one column, an intercept, and at most bounds on the slope. Use lf.intervals."
+            )
         count = self._slopes.count
         reach = ndtri((1 + require_number(level, "level", 0, 1)) / 2) * self._slopes.spread_of_ranks()
         ranks = [max(round((count - reach) / 2) - 1, 0), min(round((count + reach) / 2), count - 1)]
@@ -54,7 +56,9 @@ def theil_sen(
     rows, count = read_in_memory(X, y, None, "theil_sen"), require_count(max_subsets, "max_subsets", 1)
     x = dense(rows.whole.X)[:, 0] if rows.p == 1 else None
     if x is not None and require_model(model).intercept and x.min() == x.max():
-        raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
+        raise InputError(
+            "Every x is the same, so no pair of rows has a slope. Give at least two distinct x values."
+        )
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("theil_sen", model, rows, settings, seed)
         size, slopes, found = search.size(subset_size, "subset_size"), None, {}
@@ -64,8 +68,12 @@ def theil_sen(
             slope = float(np.clip(slopes.median(), *bounds))
             theta = np.array([np.median(rows.whole.y - slope * x), slope])
         else:
-            theta, found = _median_of_fits(search, search.require(search.candidates(count, size, exhaustive=True)))
-        fit = replace(search.problem.evaluate(theta), status="time_limit" if search.expired else "estimate", **found)
+            theta, found = _median_of_fits(
+                search, search.require(search.candidates(count, size, exhaustive=True))
+            )
+        fit = replace(
+            search.problem.evaluate(theta), status="time_limit" if search.expired else "estimate", **found
+        )
         return timed(TheilSenFit(**fit.as_fields(), _slopes=slopes, _bounds=bounds), started)
 
 
@@ -79,7 +87,9 @@ def _slope_bounds(search: Search) -> tuple[float, float] | None:
     a = program.A[:, 1]
     live, equal = (a != 0) & (program.lo < 0), program.hi > 0
     ends = program.b / a + 0.0
-    return ends[live & (equal | (a < 0))].max(initial=-np.inf), ends[live & (equal | (a > 0))].min(initial=np.inf)
+    return ends[live & (equal | (a < 0))].max(initial=-np.inf), ends[live & (equal | (a > 0))].min(
+        initial=np.inf
+    )
 
 
 def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
@@ -89,7 +99,11 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     centre = np.median(X, axis=0) * problem.m.has_intercept
     away = np.abs(X - centre)
     scale = np.median(away, axis=0)
-    scale = np.where(scale > 0, scale, np.where(away.any(axis=0), away.mean(axis=0), search.survey.shape.spread))
+    scale = np.where(
+        scale > 0,
+        scale,
+        np.where(away.any(axis=0), away.sum(axis=0) / (away > 0).sum(axis=0), search.survey.shape.spread),
+    )
     B = np.diag(np.append(1.0, scale))
     B[0, 1:] = centre
     theta = side.to_user(np.linalg.solve(B, spatial_median(search.batch.thetas(z) @ B.T)))
@@ -100,7 +114,11 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     distance = Cost("the distance", cp.sum_squares(B @ (cp.hstack([m.intercept, m.coef]) - theta)) / 2)
     nearest = replace(problem.declared, loss=Loss.of(lambda r: 0 * r), costs=(distance,))
     fit = problem.fit_to(problem.rows, search.settings._replace(deadline=np.inf), theta, declared=nearest)
-    return np.append(fit.intercept, fit.coef), {"violation": fit.violation, "solver": fit.solver, "variables": fit.variables}
+    return np.append(fit.intercept, fit.coef), {
+        "violation": fit.violation,
+        "solver": fit.solver,
+        "variables": fit.variables,
+    }
 
 
 def spatial_median(points: Array) -> Array:
@@ -130,7 +148,11 @@ def spatial_median(points: Array) -> Array:
             break
         hessian = inverse.sum() * (1 + 1e-12) * np.eye(len(here)) - (away.T * inverse**3) @ away
         # The median is often one of the points, which steps only approach.
-        options = (here + np.linalg.solve(hessian, force), points[inverse.argmax()], here + force / inverse.sum())
+        options = (
+            here + np.linalg.solve(hessian, force),
+            points[inverse.argmax()],
+            here + force / inverse.sum(),
+        )
         for new, wanted in zip(options, (0.9 * np.linalg.norm(force), 0.0, np.inf), strict=True):
             if np.linalg.norm((found := pull(new))[0]) <= wanted:
                 break

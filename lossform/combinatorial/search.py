@@ -34,7 +34,11 @@ class RobustFit(Fit):
     threshold: float
 
     def _headline(self) -> list[str]:
-        count = f"{self.inliers.sum():,} of {len(self.inliers):,} rows are inliers" if isinstance(self.inliers, np.ndarray) else "inliers"
+        count = (
+            f"{self.inliers.sum():,} of {len(self.inliers):,} rows are inliers"
+            if isinstance(self.inliers, np.ndarray)
+            else "inliers"
+        )
         return [*super()._headline(), f"{count}, within {self.threshold:.4g}"]
 
 
@@ -44,11 +48,17 @@ class Search:
     def __init__(self, method: str, model: Model, rows: Rows, settings: Settings, seed: Any) -> None:
         self.problem, self.settings = require_model(model).on(rows), settings
         self.problem.declared.require_alike(f"{method} fits subsets of the rows")
-        self.rng = np.random.default_rng(seed if seed is None or isinstance(seed, np.random.Generator) else require_count(seed, "seed", 0))
+        self.rng = np.random.default_rng(
+            seed if seed is None or isinstance(seed, np.random.Generator) else require_count(seed, "seed", 0)
+        )
         self.survey = survey = self.problem.survey
         if self.problem.declared.rules:  # so that constraints in conflict are reported as such
             declared = self.problem.declared
-            self.problem.fit_to(rows.draw(200), Settings(), declared=replace(declared, rules=tuple(rule for rule in declared.rules if not rule.walls)))
+            self.problem.fit_to(
+                rows.draw(200),
+                Settings(),
+                declared=replace(declared, rules=tuple(rule for rule in declared.rules if not rule.walls)),
+            )
         self.batch = Batch(self.problem.declared, survey, settings)
         if len(self.batch.side.integer):
             raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
@@ -87,7 +97,11 @@ class Search:
             return rows[np.concatenate([np.argpartition(key, size - 1, axis=1)[:, :size] for key in keys])]
         index, repeated = np.zeros((count, size), dtype=np.intp), np.ones((count, size), dtype=bool)
         while number := np.count_nonzero(repeated):
-            index[repeated] = self.rng.integers(n, size=number) if w is None else self._reached.searchsorted(self.rng.random(number), "right")
+            index[repeated] = (
+                self.rng.integers(n, size=number)
+                if w is None
+                else self._reached.searchsorted(self.rng.random(number), "right")
+            )
             index.sort(axis=1)
             repeated[:, 0], repeated[:, 1:] = False, index[:, 1:] == index[:, :-1]
         return index
@@ -104,7 +118,11 @@ class Search:
         """
         pilot, rank = self.survey.pilot.whole, self.batch.rank
         spare = self.batch.design(pilot)
-        whiten = np.linalg.svd(self.batch.frame.seen, full_matrices=False)[2][:rank].T if self.batch.k > rank else np.eye(rank)
+        whiten = (
+            np.linalg.svd(self.batch.frame.seen, full_matrices=False)[2][:rank].T
+            if self.batch.k > rank
+            else np.eye(rank)
+        )
         unit_spare = _unit_rows(spare @ whiten)
         todo = np.arange(len(Z))
         for attempt in range(attempts + 1):
@@ -117,7 +135,9 @@ class Search:
             if not len(todo) or attempt == attempts:
                 break
             # A row is dependent if it has a part in the null space of Uᵀ.
-            null = np.linalg.solve(U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1)))[..., 0]
+            null = np.linalg.solve(
+                U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1))
+            )[..., 0]
             dependent = np.abs(null) > 1e-3 * np.abs(null).max(axis=1, keepdims=True)
             leaving = (dependent * self.rng.random(dependent.shape)).argmax(axis=1)
             reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum(axis=1)
@@ -145,21 +165,29 @@ class Search:
         theta = self.batch.frame.side.to_user(self.batch.thetas(z))
         if rows.lazy:  # each round costs several passes, and the sample has done most of the work
             for _ in range(2):
-                fit = self.problem.fit_to(rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta)
+                fit = self.problem.fit_to(
+                    rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta
+                )
                 theta = np.append(fit.intercept, fit.coef)
             return fit, None
         weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))
         for _ in range(100):
             fit = self.problem.fit_to(replace(rows, w=1.0 * rows.whole.weigh(weights)), self.settings, theta)
             new, theta = weigh(fit.residuals), np.append(fit.intercept, fit.coef)
-            if np.abs(new - 1.0 * weights).max() <= settled or np.count_nonzero(rows.whole.weigh(new)) < self.batch.rank or self.expired:
+            if (
+                np.abs(new - 1.0 * weights).max() <= settled
+                or np.count_nonzero(rows.whole.weigh(new)) < self.batch.rank
+                or self.expired
+            ):
                 break
             weights = new
         return replace(fit, status="time_limit") if self.expired else fit, weights
 
     def require(self, z: Array) -> Array:
         if not len(z):
-            raise NotConverged("No subset of the rows could be fitted. Check the model with lf.fit, or raise time_limit.")
+            raise NotConverged(
+                "No subset of the rows could be fitted. Check the model with lf.fit, or raise time_limit."
+            )
         return z
 
 

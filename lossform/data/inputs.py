@@ -69,7 +69,9 @@ def read_vector(values: Any, what: str, n: int) -> Array:
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
     if vector.ndim != 1:
-        raise InputError(f"{what} has shape {vector.shape}. Give one column, with a number for each row of X.")
+        raise InputError(
+            f"{what} has shape {vector.shape}. Give one column, with a number for each row of X."
+        )
     if len(vector) != n:
         raise InputError(f"X has {n} rows but {what} has {len(vector)}. Give them the same length.")
     return vector
@@ -83,7 +85,9 @@ def read_new(X: Any, p: int, names: Names, what: str = "X") -> Matrix:
     if matrix.shape == (p, 1) and np.ndim(X) == 1:
         matrix = matrix.T
     if matrix.shape[1] != p:
-        raise InputError(f"{what} has {matrix.shape[1]} columns, but the model has {p}. Give the same columns.")
+        raise InputError(
+            f"{what} has {matrix.shape[1]} columns, but the model has {p}. Give the same columns."
+        )
     matrix = matrix.astype(float, copy=False)
     require_finite(matrix, what, names)
     return matrix

@@ -43,8 +43,10 @@ class Block(NamedTuple):
         Z += T[0]
         return Z
 
-    def moment(self, values: Array) -> Array:
-        """[1, X]ᵀ·values"""
+    def moment(self, values: Array, T: Array | None = None) -> Array:
+        """Zᵀ·values, with Z as in `gram`."""
+        if T is not None:
+            return values.dot(self.project(T))
         total = np.empty(self.X.shape[1] + 1)
         total[0] = values.sum()
         total[1:] = self.X.T.dot(values)
@@ -139,7 +141,9 @@ class Rows:
             size = -(-self.n // (2 * -(-self.n // (2 * size))))  # an even number of equal blocks
             firsts, batch = range(0, self.n, size), max(2**22 // self.p**2, 4)  # a result may be a p×p matrix
             for i in range(0, len(firsts), batch):
-                parts += in_parallel(lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch])
+                parts += in_parallel(
+                    lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch]
+                )
                 parts = [merge(parts)]
         return parts[0]
 

@@ -89,6 +89,8 @@ class Survey:
         away, sizes = np.sort(np.abs(y[y != middle] - middle)), np.sort(np.abs(y[y != 0]))
         offset = abs(middle + self.origin[0])
         spread = away[(len(away) - 1) // 2] if len(away) else offset or 1.0
+        if len(away) <= max(len(y) / 20, 1):  # so few that they may all be outliers
+            spread = min(spread, offset or 1.0)
         fine = min(sizes[len(sizes) // 10] if len(sizes) else spread, spread, offset or spread)
         return float(middle), float(spread), float(fine)
 
@@ -190,7 +192,9 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     """The shape from an orthogonal factorisation of the design, or of a random sketch of a tall one."""
     p = rows.p
     height = max(2000, 6 * p)
-    Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[0]
+    Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[
+        0
+    ]
     Z = Z / np.sqrt(rows.weight)
     ones, X = Z[:, 0], Z[:, 1:]
     magnitude = np.linalg.norm(X, axis=0) + np.abs(origin[1:])
@@ -214,7 +218,9 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
     first = 0 if intercept else 1
     inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
-    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum()))
+    return Shape(
+        T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum())
+    )
 
 
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:

@@ -35,7 +35,7 @@ def own_threads(columns: int) -> Iterator[None]:
         allowed = _holders[0]
         for library in _blas():
             library.set_num_threads(1)
-    token = _threads.set(min([*allowed, MOST_THREADS]))
+    token = _threads.set(min(max(allowed, default=1), MOST_THREADS))
     try:
         yield
     finally:

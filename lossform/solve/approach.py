@@ -4,6 +4,7 @@ A smooth loss converges this way. A kinked one comes near enough that a thin ban
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,22 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.survey import is_small
 from lossform.solve.loop import Focus, Progress, Stalled, band_rows, resolution, settle, solve_small
+from lossform.solve.proofs import may_fall
+from lossform.solve.request import Settings
 from lossform.solve.view import Duals, Gauge, Task, View, with_structure
 
 
 def minimise(task: Task, x: Array, duals: Duals, warm: bool = False) -> View:
     """Solve the task. `warm` says that x is already as good as a fit to the sample."""
+    if task.structure.curved and may_fall(task):  # Newton's method cannot tell far from endless
+        with suppress(Stalled):
+            minimise(
+                with_structure(
+                    task, task.structure.asymptote(), settings=Settings(deadline=task.settings.deadline)
+                ),
+                x,
+                duals,
+            )
     if task.structure.smooth_peaks and not warm:
         x = _from_peak(task, x, duals)
     if can_glide(task):
@@ -24,7 +36,12 @@ def minimise(task: Task, x: Array, duals: Duals, warm: bool = False) -> View:
         x, duals, view = glide(task, x, duals, warm=warm)
         if view is not None:
             return view
-    return settle(task, x, duals, creep if can_glide(task) and task.structure.kinked and task.structure.additive else None)
+    return settle(
+        task,
+        x,
+        duals,
+        creep if can_glide(task) and task.structure.kinked and task.structure.additive else None,
+    )
 
 
 def first_guess(task: Task) -> tuple[Array, Duals]:
@@ -71,16 +88,25 @@ def _from_sample(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals]:
 def _from_peak(task: Task, x: Array, duals: Duals) -> Array:
     """At a low temperature, the smooth peak's solution is near the sharp one's, and Newton needs that start."""
     structure = task.structure
-    if min(t for _, t in structure.smooth_peaks) > Gauge(task, x[: len(task.frame.T)]).unit * task.top_weight / 10:
+    if (
+        min(t for _, t in structure.smooth_peaks)
+        > Gauge(task, x[: len(task.frame.T)]).unit * task.top_weight / 10
+    ):
         return x
-    sharp = replace(structure, peak=structure.peak + sum(k for k, _ in structure.smooth_peaks), smooth_peaks=())
+    sharp = replace(
+        structure, peak=structure.peak + sum(k for k, _ in structure.smooth_peaks), smooth_peaks=()
+    )
     try:
-        return settle(with_structure(task, sharp, settings=task.settings._replace(solver="auto", options={})), x, duals).x
+        return settle(
+            with_structure(task, sharp, settings=task.settings._replace(solver="auto", options={})), x, duals
+        ).x
     except Stalled as stall:
         return stall.view.x
 
 
-def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | None = None, warm: bool = False) -> tuple[Array, Duals, View | None]:
+def glide(
+    task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | None = None, warm: bool = False
+) -> tuple[Array, Duals, View | None]:
     """Steps with the gradient of all rows and the Hessian of the sample, corrected by BFGS.
 
     Returns the last point, and its view if that is the solution. `retune` may change a view's task and
@@ -104,7 +130,11 @@ def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | N
         x, s = task.frame.moved(view.x, step.z, step.duals.side), step.z[: len(H)]
         force = np.linalg.norm(H @ s)  # the gradient that this step is to remove
         settled = structure.additive or (progress.solves and not view.fresh)
-        if not finishes and settled and force * (min(force / last, 1.0) if progress.solves else 0.4) <= _near_enough(view):
+        if (
+            not finishes
+            and settled
+            and force * (min(force / last, 1.0) if progress.solves else 0.4) <= _near_enough(view)
+        ):
             return x, step.duals, None
         trial = Focus(view.task).glance(x, step.duals, view)
         if trial.overshot:
@@ -112,13 +142,17 @@ def glide(task: Task, x: Array, duals: Duals, retune: Callable[[View], bool] | N
         change = trial.gradient - view.gradient
         if not (retune and retune(trial)) and finishes and trial.passes:
             return x, step.duals, trial
-        rose = change @ s > 2 * (s @ H @ s) or (not retune and trial.objective > view.objective + resolution(view))
+        rose = change @ s > 2 * (s @ H @ s) or (
+            not retune and trial.objective > view.objective + resolution(view)
+        )
         worse = rose and view.violation <= settings.tol and not trial.fresh
         moved_far = s @ s > view.gauge.scale**2 and not worse
         H, last = _smoothed_hessian(trial) if moved_far else _bfgs(H, s, change), force
         progress.solves += 1
         if structure.kinked:
-            progress.slow += (2 if task.survey.even else 4) * (worse or trial.gap > view.gap) * structure.additive
+            progress.slow += (
+                (2 if task.survey.even else 4) * (worse or trial.gap > view.gap) * structure.additive
+            )
         else:
             progress.slow += trial.gap > 0.7 * view.gap and not trial.fresh
         view = view if worse and not retune else trial
@@ -161,7 +195,11 @@ def _near_enough(view: View) -> float:
     if rows.count is not None or not heights:
         return view.pull * np.sqrt(len(view.gradient) / rows.n) / (2 if rows.count is not None else 20)
     # Rows on the light side of a lopsided kink are few, so that side sets what a band can absorb.
-    balance = min(2 * np.sqrt(max(h.hi, 0) * max(-h.lo, 0)) / (h.hi - h.lo) or 1.0 for h in task.structure.hinges if not h.soft)
+    balance = min(
+        2 * np.sqrt(max(h.hi, 0) * max(-h.lo, 0)) / (h.hi - h.lo) or 1.0
+        for h in task.structure.hinges
+        if not h.soft
+    )
     return (0.15 if task.survey.even else 0.1 * balance) * max(heights) * band_rows(task) / rows.n
 
 
@@ -178,7 +216,9 @@ def _smoothed_hessian(view: View, exact: bool = False) -> Array:
     """The sample's Hessian, with each sharp hinge spread over the rows nearest to it."""
     task, theta, gauge = view.task, view.theta, view.gauge
     structure, sample = task.structure, task.survey.sample
-    if (exact and not task.survey.rows.lazy) or (sample.n < 30 * len(theta) and not (structure.kinked or task.settings.rough)):
+    if (exact and not task.survey.rows.lazy) or (
+        sample.n < 30 * len(theta) and not (structure.kinked or task.settings.rough)
+    ):
         sample = task.survey.rows  # so rough a Hessian would cost more passes than the exact one does
     widths = []
     for hinge in structure.hinges:  # a quarter of the rows, or fewer if the hinge is in a tail
@@ -196,9 +236,17 @@ def _smoothed_hessian(view: View, exact: bool = False) -> Array:
                 h = h + (np.abs(r - hinge.knot) <= width) * (height / (2 * width))
         return h
 
-    blend = 0.3 if structure.kinked else 0.02 if sample is task.survey.sample else 1e-3  # towards the mean, which steadies rare kinds of rows
-    mean = curvature(gauge.r).mean() or 1e-3 * task.frame.reach[0] ** -1 * np.abs(structure.derivatives(gauge.r, gauge.margin)[0]).mean()
+    blend = (
+        0.3 if structure.kinked else 0.02 if sample is task.survey.sample else 1e-3
+    )  # towards the mean, which steadies rare kinds of rows
+    mean = (
+        curvature(gauge.r).mean()
+        or 1e-3 * task.frame.reach[0] ** -1 * np.abs(structure.derivatives(gauge.r, gauge.margin)[0]).mean()
+    )
     gram = sample.total(
-        lambda block: block.gram(block.weigh((1 - blend) * curvature(block.residuals(theta)) + blend * mean), task.whiten), sum
+        lambda block: block.gram(
+            block.weigh((1 - blend) * curvature(block.residuals(theta)) + blend * mean), task.whiten
+        ),
+        sum,
     )
     return task.standardised(gram)

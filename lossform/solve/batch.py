@@ -41,7 +41,9 @@ class Batch:
         self.k, self.rank = self.frame.T.shape[1], max(self.survey.shape.whiten.shape[1], 1)
         self.spread = survey.levels[1]
         slopes = self.structure.derivatives(np.array([-1e-300, 1e-300]), 0.0)[0]
-        self.favours_zero = slopes[0] <= 0 <= slopes[1] or np.abs(slopes).max() < 1e-12 * self._slope(self.spread)
+        self.favours_zero = slopes[0] <= 0 <= slopes[1] or np.abs(slopes).max() < 1e-12 * self._slope(
+            self.spread
+        )
 
     def _slope(self, size: float) -> float:
         return typical_slope(self.structure, self.survey, size)
@@ -98,8 +100,12 @@ class Batch:
         z = np.pad(z, ((0, 0), (0, len(side.c) - k)))
         if redo.any():
             g = g[redo] + (G[redo] @ z0[redo, :, None])[..., 0]
-            none = Program.empty(k)._replace(P=G[redo], c=-g, A=np.empty((len(g), 0, k)), b=np.empty((len(g), 0)))
-            z[redo] = self._stacked(none, 0, np.abs(g).max(axis=1) / np.maximum(np.abs(G[redo]).max(axis=(1, 2)), curvature))
+            none = Program.empty(k)._replace(
+                P=G[redo], c=-g, A=np.empty((len(g), 0, k)), b=np.empty((len(g), 0))
+            )
+            z[redo] = self._stacked(
+                none, 0, np.abs(g).max(axis=1) / np.maximum(np.abs(G[redo]).max(axis=(1, 2)), curvature)
+            )
         return z
 
     def _infeasible(self, z: Array) -> Array:
@@ -113,26 +119,47 @@ class Batch:
         """Solve side + own for each set. `own` has a leading axis of sets, and `extra` variables after z."""
         count, width = len(own.c), len(self.side.c)
         step = max(STACKED_NUMBERS // ((own.A.shape[1] + len(self.side.b) + self.k) * self.k), 1)
-        solved, slope = [], cache(self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread)
+        solved, slope = (
+            [],
+            cache(
+                self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread
+            ),
+        )
         for first in range(0, count, step):
-            part = own._replace(**{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")})
-            units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2)
-            program = _block_diagonal(self.side, part, extra, units, np.array([slope(unit) for unit in units]))
+            part = own._replace(
+                **{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")}
+            )
+            units = self.spread * 4 ** np.ceil(
+                np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2
+            )
+            program = _block_diagonal(
+                self.side, part, extra, units, np.array([slope(unit) for unit in units])
+            )
             m, k = program.A.shape
-            request = Request(program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), self.settings)
-            answer = next((found for found in backends.answers(request, Effort()) if found.z is not None and found.error < 1e-4), None)
+            request = Request(
+                program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), self.settings
+            )
+            answer = next(
+                (
+                    found
+                    for found in backends.answers(request, Effort())
+                    if found.z is not None and found.error < 1e-4
+                ),
+                None,
+            )
             z = np.full(k, np.nan) if answer is None or answer.z is None else answer.z
             solved.append(z.reshape(len(units), width + extra)[:, :width] * units[:, None])
         return np.concatenate(solved)
 
 
 def solve_each(A: Array, b: Array) -> Array:
-    """Aᵢ⁻¹bᵢ for each square system. The nudge makes a singular one give a huge answer, not an error."""
-    nudge = 1e-17 * np.cos(np.arange(A[0].size).reshape(A[0].shape) ** 2)
+    """Aᵢ⁻¹bᵢ for each square system. A singular one is nudged, and gives a huge answer."""
     try:
-        return np.linalg.solve(A + nudge, b[..., None])[..., 0]
+        return np.linalg.solve(A, b[..., None])[..., 0]
     except np.linalg.LinAlgError:
-        return np.linalg.solve(A + 1e3 * nudge * (1 + np.abs(A)), b[..., None])[..., 0]
+        singular = np.linalg.slogdet(A)[0] == 0
+        nudge = np.random.default_rng(int(singular.sum())).standard_normal(A.shape) * singular[:, None, None]
+        return solve_each(A + 1e-15 * nudge * (1 + np.abs(A)), b)
 
 
 def _least_squares(G: Array, g: Array) -> Array:
@@ -151,13 +178,23 @@ def _rows_of(structure: Structure, Z: Array, y: Array, spread: float) -> tuple[P
         slopes = structure.curve(knots, 1e-9 * spread)[1]
         tilt += slopes[5]
         for i, rise in enumerate(np.diff(slopes)):
-            box = (-rise if i else -np.inf, 0.0, knots[i + 1]) if i < 5 else (0.0, rise if i < 9 else np.inf, knots[i])
-            hinges += (Hinge(*box, (knots[i + 1] - knots[i]) / rise),) if rise > 1e-12 * np.abs(slopes).max() else ()
+            box = (
+                (-rise if i else -np.inf, 0.0, knots[i + 1])
+                if i < 5
+                else (0.0, rise if i < 9 else np.inf, knots[i])
+            )
+            hinges += (
+                (Hinge(*box, (knots[i + 1] - knots[i]) / rise),)
+                if rise > 1e-12 * np.abs(slopes).max()
+                else ()
+            )
     rows = [(1.0, 0.0, Hinge(lo / size, hi / size, knot, soft * size)) for lo, hi, knot, soft in hinges]
     peak = (structure.peak + sum(factor for factor, _ in structure.smooth_peaks)) / size
     rows += [(sign, 1.0, Hinge(0.0, np.inf)) for sign in (1.0, -1.0) if peak]
     extra = int(bool(peak))
-    A = np.concatenate([np.concatenate([sign * Z, np.full((count, size, extra), t)], axis=2) for sign, t, _ in rows], axis=1)
+    A = np.concatenate(
+        [np.concatenate([sign * Z, np.full((count, size, extra), t)], axis=2) for sign, t, _ in rows], axis=1
+    )
     b = np.concatenate([sign * y - hinge.knot for sign, _, hinge in rows], axis=1)
     lo, hi, _, soft = np.repeat([hinge for _, _, hinge in rows], size, axis=0).T
     c = np.column_stack([-tilt * Z.mean(axis=1), np.full((count, extra), peak)])
@@ -171,7 +208,11 @@ def _block_diagonal(side: Program, own: Program, extra: int, units: Array, pulls
     width, height = len(side.c) + k_own - shared, len(side.b) + m
     place = np.r_[:shared, len(side.c) : width]
     P, A, c = np.zeros((count, width, width)), np.zeros((count, height, width)), np.zeros((count, width))
-    P[:, : len(side.c), : len(side.c)], A[:, : len(side.b), : len(side.c)], c[:, : len(side.c)] = dense(side.P), dense(side.A), side.c
+    P[:, : len(side.c), : len(side.c)], A[:, : len(side.b), : len(side.c)], c[:, : len(side.c)] = (
+        dense(side.P),
+        dense(side.A),
+        side.c,
+    )
     P[:, place[:, None], place] += own.P
     A[:, len(side.b) :, place] = own.A
     c[:, place] += own.c
@@ -180,7 +221,10 @@ def _block_diagonal(side: Program, own: Program, extra: int, units: Array, pulls
     unit, pull = units[:, None], pulls[:, None]
     offsets = height * np.arange(count)[:, None, None]
     cones = tuple(
-        group._replace(rows=(group.rows + offsets).reshape(-1, group.rows.shape[1]), alpha=None if group.alpha is None else np.tile(group.alpha, count))
+        group._replace(
+            rows=(group.rows + offsets).reshape(-1, group.rows.shape[1]),
+            alpha=None if group.alpha is None else np.tile(group.alpha, count),
+        )
         for group in side.cones
     )
     vectors = (values.ravel() for values in (b / unit, lo / pull, hi / pull, soft * pull / unit))
@@ -192,7 +236,9 @@ def _diagonal(blocks: Array) -> Array:
     if count == 1:
         return blocks[0]
     which, i, j = blocks.nonzero()
-    return sparse.csr_array((blocks[which, i, j], (which * m + i, which * k + j)), shape=(count * m, count * k))
+    return sparse.csr_array(
+        (blocks[which, i, j], (which * m + i, which * k + j)), shape=(count * m, count * k)
+    )
 
 
 def _ignoring_far_rows(survey: Survey, intercept: bool) -> Survey:

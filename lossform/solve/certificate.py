@@ -17,7 +17,9 @@ class Yardstick(NamedTuple):
     share: Array  # how much of |A|ᵀ|u| adds to that force
 
     def forces(self, program: Program, u: Array) -> Array:
-        return self.force + self.share * (program.by_cone(np.abs(u)) @ abs(program.A)) if len(u) else self.force
+        return (
+            self.force + self.share * (program.by_cone(np.abs(u)) @ abs(program.A)) if len(u) else self.force
+        )
 
 
 class Errors(NamedTuple):
@@ -28,7 +30,9 @@ class Errors(NamedTuple):
     dual: Array
 
     def worst(self, size: Array, force: Array) -> float:
-        worst = np.maximum((np.abs(self.primal) / size).max(initial=0.0), (np.abs(self.dual) / force).max(initial=0.0))
+        worst = np.maximum(
+            (np.abs(self.primal) / size).max(initial=0.0), (np.abs(self.dual) / force).max(initial=0.0)
+        )
         return float(worst) if worst == worst else np.inf
 
 

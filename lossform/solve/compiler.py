@@ -48,26 +48,38 @@ class Compiled:
         """How far the values move when x does by a billionth."""
         shakes = np.random.default_rng(0).uniform(-1e-9, 1e-9, (2, len(x)))
         moved = [self._evaluate(trees, x + x * shake) for shake in shakes]
-        return [np.nan_to_num(np.abs(a - value) + np.abs(b - value)) for value, a, b in zip(values, *moved, strict=True)]
+        return [
+            np.nan_to_num(np.abs(a - value) + np.abs(b - value))
+            for value, a, b in zip(values, *moved, strict=True)
+        ]
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
         value = float(self._evaluate([self.cost], x)[0])
-        return value if np.isfinite(value) else self.program.value(x) + self.constant  # rounding can leave a domain
+        return (
+            value if np.isfinite(value) else self.program.value(x) + self.constant
+        )  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
         """By how much the cost exceeds what the program takes it to be."""
         if self.cost.is_affine():
             return 0.0
         value = self.value(x)
-        rounding = 1e-5 * self._jitter([self.cost], x, [value])[0] + 1e-14 * (abs(self.constant) + np.abs(self.program.c) @ np.abs(x))
+        rounding = 1e-5 * self._jitter([self.cost], x, [value])[0] + 1e-14 * (
+            abs(self.constant) + np.abs(self.program.c) @ np.abs(x)
+        )
         return max(value - self.program.value(x) - self.constant - rounding, 0.0)
 
     def violation(self, x: Array) -> float:
         sides = [side for constraint in self.curved for side in constraint.args]
         values = self._evaluate(sides, x)
-        sizes = [np.abs(value) + 1e7 * jitter for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)]
-        excess = [(values[i] - values[i + 1]) / (sizes[i] + sizes[i + 1] + 1e-300) for i in range(0, len(sides), 2)]
+        sizes = [
+            np.abs(value) + 1e7 * jitter
+            for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)
+        ]
+        excess = [
+            (values[i] - values[i + 1]) / (sizes[i] + sizes[i + 1] + 1e-300) for i in range(0, len(sides), 2)
+        ]
         return float(max((np.nan_to_num(part).max() for part in excess), default=0.0))
 
     def duals(self, u: Array) -> list[Any]:
@@ -85,7 +97,11 @@ def compile_terms(
     """
     cost = sum(costs, cp.Constant(0.0))
     symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
-    own = list({var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols}.values())
+    own = list(
+        {
+            var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols
+        }.values()
+    )
     if len({var.name() for var in own}) < len(own):
         raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
     kept = m.p + 1 + sum(var.size for var in own)
@@ -95,7 +111,13 @@ def compile_terms(
     def take(shape: tuple[int, ...]) -> tuple[Any, slice]:
         nonlocal used
         place = slice(used, used := used + int(np.prod(shape)))
-        return (x[place] if len(shape) == 1 else cp.reshape(x[place], shape, order="F") if shape else x[place.start]), place
+        return (
+            x[place]
+            if len(shape) == 1
+            else cp.reshape(x[place], shape, order="F")
+            if shape
+            else x[place.start]
+        ), place
 
     coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
     replacements = {m.coef.id: coef} | ({m.intercept.id: intercept} if m.has_intercept else {})
@@ -124,18 +146,22 @@ def compile_terms(
         constraint, rate = _as_norm(given)
         constraint = prepare(constraint)
         slots = [take(shape) for shape in _dual_shapes(constraint)]
-        args = [arg + rate * slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
+        args = [arg + cp.multiply(rate, slot) for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
         marked.append(constraint.copy(args + constraint.args[len(args) :]))
         sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
         markers.append([(sign, place, slot.shape) for slot, place in slots])
 
-    problem = cp.Problem(cp.Minimize(prepare(cost) + 0 * cp.sum(x)), marked + links)
+    problem = cp.Problem(
+        cp.Minimize(prepare(cost) + 0 * cp.sum(x)), marked + links or [0 * x[0] >= -1]
+    )  # SCS needs a row
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             data, _, inverse = problem.get_problem_data("SCS")
         except cp.SolverError as error:
-            raise InputError(f"The model has a term that is not a convex cone constraint. Rewrite it. {error}") from None
+            raise InputError(
+                f"The model has a term that is not a convex cone constraint. Rewrite it. {error}"
+            ) from None
     first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [
@@ -154,16 +180,27 @@ def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
     return [arg.shape for arg in constraint.args]
 
 
-def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, float]:
-    """k·‖e‖² ≤ c as ‖e‖ ≤ √(c/k), whose cone has no scale of its own; and the ratio of their duals."""
-    if isinstance(constraint, Inequality) and not constraint.shape and not constraint.expr.is_affine():
-        parts = summands(constraint.expr)
-        c = -sum(k * float(node.value) for k, node in parts if node.is_constant())
-        (k, node), *others = [(k, node) for k, node in parts if not node.is_constant()]
-        if not others and c > 0 and isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant():
-            k /= float(node.args[1].value)
-            return cp.norm2(cp.vec(node.args[0], order="F")) <= np.sqrt(c / k), 0.5 / np.sqrt(c * k)
-    return constraint, 1.0
+def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, Any]:
+    """k·‖e‖ᵖ ≤ c as ‖e‖ ≤ (c/k)^(1/p), whose cone has no scale of its own; and the ratio of their duals."""
+    if not isinstance(constraint, Inequality) or constraint.expr.is_affine():
+        return constraint, 1.0
+    parts = (
+        [(1.0, constraint.args[0]), (-1.0, constraint.args[1])]
+        if constraint.shape
+        else summands(constraint.expr)
+    )
+    c = -sum(k * node.value for k, node in parts if node.is_constant())
+    (k, node), *others = [(k, node) for k, node in parts if not node.is_constant()]
+    if others or k < 0 or not np.all((c > 0) & (c < np.inf)):
+        return constraint, 1.0
+    if isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant() and not node.shape:
+        norm, k, p = cp.norm2(cp.vec(node.args[0], order="F")), k / float(node.args[1].value), 2.0
+    elif isinstance(node, Power) and (p := float(node.p.value)) > 1:
+        norm = cp.abs(node.args[0]) if node.args[0].is_affine() else node.args[0]
+    else:
+        return constraint, 1.0
+    radius = (c / k) ** (1 / p)
+    return norm <= radius, radius / (p * c)
 
 
 def _continuous_twin(var: cp.Variable) -> cp.Variable:
@@ -185,7 +222,13 @@ def _normalised(node: Any, x: cp.Variable, points: list[Array]) -> Any:
         x.save_value(point)
         sizes.append(np.abs(node.args[0].value))
     s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
-    s = s if isinstance(node, Power) and np.size(s) < x.size else np.max(s) if square else np.median(s) or np.max(s)
+    s = (
+        s
+        if isinstance(node, Power) and np.size(s) < x.size
+        else np.max(s)
+        if square
+        else np.median(s) or np.max(s)
+    )
     s = np.where(s > 0, s, 1.0)
     e = node.args[0] / s
     if square:
@@ -202,12 +245,21 @@ def _program(data: dict[str, Any], A: Matrix, columns: Array, make_dense: bool) 
     hi[dims.zero : dims.zero + dims.nonneg] = 0.0
     cones, row = [], dims.zero + dims.nonneg
     psd = [order * (order + 1) // 2 for order in dims.psd]
-    for kind, listed in (("soc", dims.soc), ("psd", psd), ("exp", [3] * dims.exp), ("power", [3] * len(dims.p3d))):
+    for kind, listed in (
+        ("soc", dims.soc),
+        ("psd", psd),
+        ("exp", [3] * dims.exp),
+        ("power", [3] * len(dims.p3d)),
+    ):
         sizes = np.array(listed, dtype=np.intp)
         firsts, row = row + sizes.cumsum() - sizes, row + sizes.sum()
         alpha = np.array(dims.p3d) if kind == "power" else None
-        cones += [Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)]
+        cones += [
+            Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)
+        ]
     A = A[:, columns].tocsr()
     P, A = (dense(P), dense(A)) if make_dense else (P, A)
-    program = Program(P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones))
+    program = Program(
+        P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones)
+    )
     return program.without_infinities()

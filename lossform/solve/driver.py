@@ -16,11 +16,11 @@ from lossform.solve.approach import first_guess, minimise
 from lossform.solve.explain import explain_infeasible, explain_unbounded, explain_unsupported
 from lossform.solve.fold import PART, first_wall
 from lossform.solve.frame import Frame
-from lossform.solve.snapping import Snapper
 from lossform.solve.loop import Focus, Stalled, rank
 from lossform.solve.request import Settings, Unsupported
 from lossform.solve.scale import minimise_at_own_scale
 from lossform.solve.side import Side
+from lossform.solve.snapping import Snapper
 from lossform.solve.view import Duals, Residuals, Task, View, typical_slope
 from lossform.terms.declaration import Declaration
 from lossform.terms.losses import Loss
@@ -32,16 +32,22 @@ def solve(declared: Declaration, survey: Survey, settings: Settings, start: Arra
     return report(*solve_for_view(declared, survey, settings, start))
 
 
-def solve_for_view(declared: Declaration, survey: Survey, settings: Settings, start: Array | None = None) -> tuple[View, Loss, str]:
+def solve_for_view(
+    declared: Declaration, survey: Survey, settings: Settings, start: Array | None = None
+) -> tuple[View, Loss, str]:
     if survey.rows.lazy:
         declared.require_alike("Dask data is fitted a partition at a time")
     with np.errstate(all="ignore"):
         try:
             return _attempts(declared, survey, settings, start)
         except Infeasible:
-            raise explain_infeasible(declared, lambda part: _raises(Infeasible, part, survey, settings)) from None
+            raise explain_infeasible(
+                declared, lambda part: _raises(Infeasible, part, survey, settings)
+            ) from None
         except Unbounded:
-            raise explain_unbounded(declared, lambda part: _raises(Unbounded, part, survey, settings)) from None
+            raise explain_unbounded(
+                declared, lambda part: _raises(Unbounded, part, survey, settings)
+            ) from None
         except Unsupported:
             raise explain_unsupported(declared, settings) from None
 
@@ -54,7 +60,9 @@ def _raises(error: type[Exception], declared: Declaration, survey: Survey, setti
     return False
 
 
-def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: Array | None) -> tuple[View, Loss, str]:
+def _attempts(
+    declared: Declaration, survey: Survey, settings: Settings, start: Array | None
+) -> tuple[View, Loss, str]:
     """Try each way to pose the problem until one passes the check, which depends on none of them."""
     effort, failed = Effort(), []
     for task in _tasks(declared, survey, settings, effort, failed):
@@ -95,13 +103,17 @@ def _attempt(task: Task, declared: Declaration, start: Array | None) -> tuple[Vi
         return stall.view, declared.loss.at_scale(tried[-1]), False
 
 
-def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Effort, failed: list[tuple[View, Loss]]) -> Iterator[Task]:
+def _tasks(
+    declared: Declaration, survey: Survey, settings: Settings, effort: Effort, failed: list[tuple[View, Loss]]
+) -> Iterator[Task]:
     """First in the data's own units. Then with the user's expressions scaled for the point just found. Then
     with the coefficients' units capped lower and lower, for terms that hold them far below the data's, and
     then each capped at the size it has in the best point so far.
     Last, a loss that defeats Newton's method goes to CVXPY whole."""
     rows, given = survey.rows, declared.loss_structure
-    task = partial(pose, declared, survey, settings, effort, None if rows.lazy else Residuals(np.empty(rows.n)))
+    task = partial(
+        pose, declared, survey, settings, effort, None if rows.lazy else Residuals(np.empty(rows.n))
+    )
     whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
     yield (first := task(whole))
     side = first.frame.side
@@ -111,9 +123,18 @@ def _tasks(declared: Declaration, survey: Survey, settings: Settings, effort: Ef
         for cap in _caps(first):
             yield task(whole, cap)
         for _ in range(4):
-            best = min((view for view, _ in failed), key=lambda view: view.objective if view.violation < 1e-3 else np.inf)
+            best = min(
+                (view for view, _ in failed),
+                key=lambda view: view.objective if view.violation < 1e-3 else np.inf,
+            )
             yield task(whole, np.abs(best.theta[1:]) + first.frame.reach[1 : rows.p + 1].min())
-    if not whole and first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
+    if (
+        not whole
+        and first.structure.curved
+        and settings.solver == "auto"
+        and not rows.lazy
+        and rows.n * rows.p < 5e6
+    ):
         yield task(True)
 
 
@@ -123,7 +144,9 @@ def pose(
 ) -> Task:  # fmt: skip
     """One way to pose the problem. If `whole`, the loss goes to CVXPY with the other expressions."""
     given = declared.loss_structure
-    structure = declared.walls if whole or given is None else given + declared.walls if declared.rules else given
+    structure = (
+        declared.walls if whole or given is None else given + declared.walls if declared.rules else given
+    )
     side = Side.of(declared, survey, cap, whole, near)
     if len(side.program.integer):  # one solve must do, since no check can follow it
         if structure.curved:
@@ -136,11 +159,26 @@ def pose(
 def evaluate(declared: Declaration, survey: Survey, theta: Array) -> Fit:
     """The user's θ as a fit, with its residuals and objective but without a check."""
     residuals = replace(survey.rows, origin=None).rowwise(lambda block: block.residuals(theta))
-    loss = declared.loss.at_scale(float(np.median(np.abs(residuals)))) if declared.loss.needs_scale else declared.loss
+    loss = (
+        declared.loss.at_scale(float(np.median(np.abs(residuals))))
+        if declared.loss.needs_scale
+        else declared.loss
+    )
     task = pose(replace(declared, loss=loss, rules=()), survey, Settings(), Effort())
     view = Focus(task).glance(*_starting_at(task, theta))
-    objective = np.nan if task.frame.side.compiled and task.frame.side.compiled.own else view.loss + task.frame.side.value(np.pad(theta, (0, len(view.x) - len(theta))))
-    return replace(report(view, loss, "estimate", residuals), coef=theta[1:], intercept=float(theta[0]), objective=float(objective), gap=None, violation=0.0)
+    objective = (
+        np.nan
+        if task.frame.side.compiled and task.frame.side.compiled.own
+        else view.loss + task.frame.side.value(np.pad(theta, (0, len(view.x) - len(theta))))
+    )
+    return replace(
+        report(view, loss, "estimate", residuals),
+        coef=theta[1:],
+        intercept=float(theta[0]),
+        objective=float(objective),
+        gap=None,
+        violation=0.0,
+    )
 
 
 def _starting_at(task: Task, theta: Array | None) -> tuple[Array, Duals]:
@@ -158,7 +196,11 @@ def _caps(task: Task) -> Array:
     sizes = row_max(program.A[:, 1:d])
     stated = np.abs(program.b[sizes > 0]) / sizes[sizes > 0]
     pull = typical_slope(task.structure, task.survey, frame.reach[0]) or np.inf
-    heavy = max(np.abs(frame.program.c).max() / pull, np.sqrt(frame.program.P.diagonal().max() * frame.reach[0] / pull), 1.0)
+    heavy = max(
+        np.abs(frame.program.c).max() / pull,
+        np.sqrt(frame.program.P.diagonal().max() * frame.reach[0] / pull),
+        1.0,
+    )
     bottom = min(frame.reach[1:d].min(), stated[stated > 0].min(initial=1.0), top / heavy)
     if not 0 < bottom < np.inf:
         return np.empty(0)
@@ -172,9 +214,17 @@ def report(view: View, loss: Loss, status: str, residuals: Any = None) -> Fit:
     x = side.to_user(view.x)
     if side.compiled and side.origin.any():  # bounds on the intercept, which the offsets hid
         held = view.duals.side != 0
-        Snapper(side.as_given, 1).snap(x[: len(side.as_given.c)], held, np.full(len(x), 1e-5 * abs(x[0] - theta[0])) * (np.arange(len(x)) == 0))
+        Snapper(side.as_given, 1).snap(
+            x[: len(side.as_given.c)],
+            held,
+            np.full(len(x), 1e-5 * abs(x[0] - theta[0])) * (np.arange(len(x)) == 0),
+        )
     if residuals is None:
-        residuals = task.out.values if task.out and task.out.x is view.x else rows.rowwise(lambda block: block.residuals(theta))
+        residuals = (
+            task.out.values
+            if task.out and task.out.x is view.x
+            else rows.rowwise(lambda block: block.residuals(theta))
+        )
     with np.errstate(all="ignore"):
         objective = view.loss + side.value(x)
     open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)
@@ -205,7 +255,11 @@ def _duals(view: View) -> Any:
     frame, rows, rules = task.frame, task.survey.rows, task.frame.side.declared.rules
     if not rules:
         return []
-    others, part, values = iter(frame.side.duals(duals.side * frame.row_factors * rows.weight)), first_wall(task.structure), []
+    others, part, values = (
+        iter(frame.side.duals(duals.side * frame.row_factors * rows.weight)),
+        first_wall(task.structure),
+        [],
+    )
     for rule in rules:
         if not rule.walls:
             values.append(next(others))
@@ -213,7 +267,9 @@ def _duals(view: View) -> Any:
         slopes = np.array([slope for _, slope in rule.walls])
         wall = duals.keys // PART - part
         held = (wall >= 0) & (wall < len(slopes)) & (duals.rows != 0)
-        dual = sparse.coo_array((duals.rows[held] * rows.weight / slopes[wall[held]], (duals.keys[held] % PART,)), shape=(rows.n,))
+        dual = sparse.coo_array(
+            (duals.rows[held] * rows.weight / slopes[wall[held]], (duals.keys[held] % PART,)), shape=(rows.n,)
+        )
         values.append(dual.sum() if not rule.form.shape else dual if rows.lazy else dual.toarray())
         part += len(slopes)
     return duals_by_name([rule.name for rule in rules], values)
@@ -222,4 +278,6 @@ def _duals(view: View) -> Any:
 def duals_by_name(names: list[Any], values: list[Any]) -> Any:
     if all(name is None for name in names):
         return values
-    return {i if name is None else name: value for i, (name, value) in enumerate(zip(names, values, strict=True))}
+    return {
+        i if name is None else name: value for i, (name, value) in enumerate(zip(names, values, strict=True))
+    }

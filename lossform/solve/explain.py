@@ -18,7 +18,10 @@ from lossform.terms.program import Program
 def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], bool]) -> Infeasible:
     simple = replace(declared, loss=L2(), costs=())
     base = simple if fails(simple) else declared  # a loss or a penalty can have a domain
-    numbers = _fewest(list(range(len(declared.rules))), lambda kept: fails(replace(base, rules=tuple(declared.rules[i] for i in kept))))
+    numbers = _fewest(
+        list(range(len(declared.rules))),
+        lambda kept: fails(replace(base, rules=tuple(declared.rules[i] for i in kept))),
+    )
     culprits = [f"constraint {i}: {declared.rules[i].what}" for i in numbers]
     if base is declared:
         culprits.append("the domain of the loss or the penalty (such as the argument of a log)")
@@ -48,8 +51,16 @@ def _fewest(items: list[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
 def explain_unsupported(declared: Declaration, settings: Settings) -> InputError:
     m, solver = declared.m, settings.solver
     terms = list(declared.trees)
-    terms += [(cost.what, cp.norm2(cp.Variable(2))) for cost in declared.costs if isinstance(cost.form, Program) and cost.form.cones]
-    terms += [(cost.what, cp.sum_squares(cp.Variable(2))) for cost in declared.costs if isinstance(cost.form, Program) and cost.form.P.any()]
+    terms += [
+        (cost.what, cp.norm2(cp.Variable(2)))
+        for cost in declared.costs
+        if isinstance(cost.form, Program) and cost.form.cones
+    ]
+    terms += [
+        (cost.what, cp.sum_squares(cp.Variable(2)))
+        for cost in declared.costs
+        if isinstance(cost.form, Program) and cost.form.P.any()
+    ]
     structure = declared.loss_structure
     if structure is None or not settings.reduce:
         terms.append((f"the loss {declared.loss!r}", declared.loss.at_scale(1.0).total(m.residuals, None)))
@@ -58,8 +69,12 @@ def explain_unsupported(declared: Declaration, settings: Settings) -> InputError
     trees = [tree for _, tree in terms]
     culprit = next((what for what, tree in terms if not _takes(solver, [tree])), "this mix of terms")
     able = [name for name in backends.installed() if _takes(name, trees)]
-    remedy = f'Use solver="auto", or one of {able}.' if able else "Install a mixed-integer solver, such as SCIP."
-    return InputError(f"{'No installed solver can' if solver == 'auto' else solver + ' cannot'} take {culprit}. {remedy}")
+    remedy = (
+        f'Use solver="auto", or one of {able}.' if able else "Install a mixed-integer solver, such as SCIP."
+    )
+    return InputError(
+        f"{'No installed solver can' if solver == 'auto' else solver + ' cannot'} take {culprit}. {remedy}"
+    )
 
 
 def _takes(solver: str, trees: list[Any]) -> bool:

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     cusps: bool = False  # model the curves' sharpest bend as a kink
     fold_squares: bool = True  # fold hinges that have no break, even if every row is kept
     hessian: bool = True
-    whiten: Array | None = None  # form the Hessian in these coordinates
+    whiten: Array | None = None  # form the sums in these coordinates
     top_weight: float = 1.0  # the peak's rows are divided by this
     window: tuple[float, float] | None = None  # collect the |r| in this range, for their median
     out: Array | None = None  # where to store the residuals
@@ -79,7 +79,9 @@ class Fold:
     top: float = 0.0  # max|w·r|
     kept: list[Kept] = field(default_factory=list)
     worst: list[Kept] = field(default_factory=list)  # one for each wall
-    softmax: list[list[Any]] = field(default_factory=list)  # Σe, Σ|slope|, moment, Gram; e = exp((±wr − top)/t)
+    softmax: list[list[Any]] = field(
+        default_factory=list
+    )  # Σe, Σ|slope|, moment, Gram; e = exp((±wr − top)/t)
     below: float = 0.0  # the weight of the rows under the window
     inside: list[Array] = field(default_factory=list)  # (|r|, w) of those in it
 
@@ -117,7 +119,9 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
 class _Chooser:
     """Chooses and copies out the rows of one block that are to be kept."""
 
-    def __init__(self, plan: Plan, block: Block, r: Array, before: Array | None, present: Array | None) -> None:
+    def __init__(
+        self, plan: Plan, block: Block, r: Array, before: Array | None, present: Array | None
+    ) -> None:
         self.plan, self.block, self.r, self.before, self.present = plan, block, r, before, present
         self.everything = plan.band == np.inf
 
@@ -133,7 +137,10 @@ class _Chooser:
     def near(self, points: Any) -> Array:
         if self.plan.band == NO_BAND:
             return np.zeros(len(self.r), dtype=bool)
-        return reduce(np.logical_or, (np.abs(self.r - point if np.any(point) else self.r) <= self.band for point in points))
+        return reduce(
+            np.logical_or,
+            (np.abs(self.r - point if np.any(point) else self.r) <= self.band for point in points),
+        )
 
     def choose(self, part: int, mask: Array | None) -> Any:
         """The rows in the mask and the pinned ones; without a mask, all."""
@@ -145,7 +152,18 @@ class _Chooser:
             mask[pinned[low:high] - first] = True
         return np.flatnonzero(mask if self.present is None else mask & self.present)
 
-    def copy(self, part: int, index: Any, b: Array, lo: Any, hi: Any, soft: float, u: Any, gain: Any = 1.0, weigh: bool = True) -> Kept:
+    def copy(
+        self,
+        part: int,
+        index: Any,
+        b: Array,
+        lo: Any,
+        hi: Any,
+        soft: float,
+        u: Any,
+        gain: Any = 1.0,
+        weigh: bool = True,
+    ) -> Kept:
         table = np.empty((6, len(b)))
         table[0], table[1], table[2], table[3], table[4], table[5] = b, lo, hi, soft, u, gain
         if weigh and self.block.w is not None:
@@ -174,7 +192,9 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
             if mask is not None and chooser.before is not None:
                 was = hinge.slope(chooser.before)
                 crossed = np.flatnonzero(hinge.piece(u) != hinge.piece(was) if hinge.soft else u != was)
-                crossed = crossed[~mask[crossed] if chooser.present is None else ~mask[crossed] & chooser.present[crossed]]
+                crossed = crossed[
+                    ~mask[crossed] if chooser.present is None else ~mask[crossed] & chooser.present[crossed]
+                ]
                 total.crossed += len(crossed)
                 index = np.append(index, crossed) if 0 < len(crossed) <= plan.limit else index
             total.kept.append(chooser.copy(part, index, d[index], hinge.lo, hinge.hi, hinge.soft, u[index]))
@@ -186,7 +206,7 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
         slopes.append(u)
         curvature = curvature + h
     if structure.curves:
-        value, u, h = structure.curve(r, plan.margin)
+        value, u, h = structure.curve(r, plan.margin, bridge=not plan.cusps)
         total.value += block.weigh(value).sum()
         if plan.cusps:
             withheld.append(_keep_cusps(chooser, total, u, h))
@@ -197,7 +217,7 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
     total.squares = slope @ (slope if chooser.present is None else slope * chooser.present)
     for index, u in withheld:
         slope[index] -= u
-    total.moment = block.moment(block.weigh(slope))
+    total.moment = block.moment(block.weigh(slope), plan.whiten)
     if plan.hessian and np.any(curvature):
         total.hessian = block.gram(block.weigh(np.maximum(curvature, 0.0)), plan.whiten)
 
@@ -209,7 +229,9 @@ def _keep_cusps(chooser: _Chooser, total: Fold, slope: Array, curvature: Array) 
     structure, part = plan.structure, len(plan.structure.hinges)
     cusps = np.unique(structure.cusps)
     reach = 2 * plan.margin + 2e-13 * np.abs(cusps)
-    middle = (structure.curve(cusps - reach, plan.margin)[1] + structure.curve(cusps + reach, plan.margin)[1]) / 2
+    middle = (
+        structure.curve(cusps - reach, plan.margin)[1] + structure.curve(cusps + reach, plan.margin)[1]
+    ) / 2
     cusp = structure.nearest_cusp(r)
     d, sign = r - cusp, np.copysign(1.0, r - cusp)
     height = np.maximum(sign * (slope - middle[cusps.searchsorted(cusp)]) - curvature * np.abs(d), 0.0)
@@ -238,11 +260,15 @@ def _fold_extremes(chooser: _Chooser, total: Fold) -> None:
             mask = np.zeros(len(r), dtype=bool)
             mask[-block.start % plan.stride :: plan.stride] = True
         index = chooser.choose(part, mask)
-        total.kept.append(chooser.copy(part, index, excess[index].copy(), 0.0, np.inf, 0.0, 0.0, gain[index], False))
+        total.kept.append(
+            chooser.copy(part, index, excess[index].copy(), 0.0, np.inf, 0.0, 0.0, gain[index], False)
+        )
         if mask is not None:
             excess[mask if chooser.present is None else mask | ~chooser.present] = -np.inf
             index = _largest(excess, plan.worst)
-            total.worst.append(chooser.copy(part, index, excess[index], 0.0, np.inf, 0.0, 0.0, gain[index], False))
+            total.worst.append(
+                chooser.copy(part, index, excess[index], 0.0, np.inf, 0.0, 0.0, gain[index], False)
+            )
     for _, t in structure.smooth_peaks:
         live = np.abs(weighted) >= total.top - 50 * t
         live &= True if chooser.present is None else chooser.present
@@ -252,7 +278,7 @@ def _fold_extremes(chooser: _Chooser, total: Fold) -> None:
         larger, gap = np.exp((size - total.top) / t), -np.expm1(-2 * size / t)
         both, slope = larger * (2 - gap), rows.weigh(np.copysign(larger * gap, weighted[index]))
         gram = rows.gram(rows.weigh(rows.weigh(both)), plan.whiten)
-        total.softmax.append([both.sum(), np.abs(slope).sum(), rows.moment(slope), gram])
+        total.softmax.append([both.sum(), np.abs(slope).sum(), rows.moment(slope, plan.whiten), gram])
 
 
 def _largest(values: Array, count: int) -> Array:
@@ -266,9 +292,14 @@ def _merge(plan: Plan, parts: list[Fold]) -> Fold:
     total.top = max(part.top for part in parts)
     if total.crossed <= plan.limit:
         total.kept = [kept for part in parts for kept in part.kept]
-    total.worst = [Kept.join(list(wall)).largest(plan.worst) for wall in zip(*(part.worst for part in parts), strict=True)]
+    total.worst = [
+        Kept.join(list(wall)).largest(plan.worst)
+        for wall in zip(*(part.worst for part in parts), strict=True)
+    ]
     total.inside = [values for part in parts for values in part.inside]
     for j, (_, t) in enumerate(plan.structure.smooth_peaks):
         fades = [np.exp((part.top - total.top) / t) for part in parts]
-        total.softmax.append([sum(k * part.softmax[j][i] for k, part in zip(fades, parts, strict=True)) for i in range(4)])
+        total.softmax.append(
+            [sum(k * part.softmax[j][i] for k, part in zip(fades, parts, strict=True)) for i in range(4)]
+        )
     return total

@@ -39,6 +39,15 @@ class Frame:
             scales = _balance(given, given.A[:, :d] @ T, given.A[:, d:], spread, 1 / spread)
             M = _block_diagonal(T, scales, isinstance(given.A, np.ndarray))
             program = given.substituted(M)
+            if survey.shape.null.shape[1] > survey.shape.constant and isinstance(program.A, np.ndarray):
+                # A row that the data can see must not seem to depend on a null direction through rounding.
+                unseen = np.flatnonzero(~seen.any(axis=0) & (np.count_nonzero(T[1:], axis=0) > 1))
+                noise = (
+                    1e-11
+                    * np.abs(given.A[:, :d])
+                    @ ((T[:, unseen] != 0) / np.append(1.0, survey.shape.spread)[:, None])
+                )
+                program.A[:, unseen] *= np.abs(program.A[:, unseen]) > noise
             sizes = program.by_cone(row_max(program.A))
             factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
             program = program.with_rows_scaled(factors).in_units(1.0, weight)
@@ -63,7 +72,13 @@ class Frame:
         new = x + self.M @ z
         new[np.abs(new) <= 1e-14 * (np.abs(x) + abs(self.M) @ np.abs(z))] = 0.0  # only rounding is left
         if u is not None and len(u):
-            self.snapper.snap(new, (u > self.program.lo) & (u < self.program.hi) & (self.program.by_cone(np.abs(u)) + self.program.heights() > 0), self.reach)
+            self.snapper.snap(
+                new,
+                (u > self.program.lo)
+                & (u < self.program.hi)
+                & (self.program.by_cone(np.abs(u)) + self.program.heights() > 0),
+                self.reach,
+            )
         return new
 
 
@@ -84,11 +99,16 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     spread, program = survey.levels[1], side.program
     if shape.constant:  # the data gives these columns no unit, so the side's rows must
         A, varying = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.constant]])
-        shape = shape.rescaled(_balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0))
+        shape = shape.rescaled(
+            _balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0)
+        )
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
-        hold += np.sqrt(program.P.diagonal()[:d] * spread / force) + (program.heights() @ abs(program.A))[:d] / force
+        hold += (
+            np.sqrt(program.P.diagonal()[:d] * spread / force)
+            + (program.heights() @ abs(program.A))[:d] / force
+        )
     T = np.column_stack([shape.whiten, shape.null])
     if np.square(T * hold[:, None]).sum(axis=0).max() < 10:
         return T, np.column_stack([shape.whiten, 0 * shape.null])

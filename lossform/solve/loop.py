@@ -24,7 +24,9 @@ class Stalled(Exception):
         self.view = view
 
 
-def settle(task: Task, x: Array, duals: Duals, nearer: Callable[[View, float], tuple[Array, Duals]] | None = None) -> View:
+def settle(
+    task: Task, x: Array, duals: Duals, nearer: Callable[[View, float], tuple[Array, Duals]] | None = None
+) -> View:
     """Solve the task from x. Either rows join the kept set or the band widens, so the loop ends.
 
     `nearer` may offer a better point to start again from, when a band was too thin.
@@ -42,7 +44,11 @@ def settle(task: Task, x: Array, duals: Duals, nearer: Callable[[View, float], t
         if trial is None or trial.overshot:  # too many rows were folded, or the model of the curves is poor
             progress.idle += not focus.widen()
             restart = nearer is not None and focus.count < task.survey.rows.n
-            view = focus.look(*nearer(view, focus.count / 2)) if nearer and restart else focus.look(view.x, view.duals, view)
+            view = (
+                focus.look(*nearer(view, focus.count / 2))
+                if nearer and restart
+                else focus.look(view.x, view.duals, view)
+            )
         else:
             focus.cusps |= progress.record(view, trial)
             view = trial
@@ -89,14 +95,17 @@ def solve_small(view: View, progress: "Progress", hessian: Array | None = None) 
 
 def advance(view: View, step: Step, focus: "Focus") -> View | None:
     """Take the step. Where the small problem is only a Newton model, shorten it until the objective falls."""
-    task = view.task
+    task, debt = view.task, 0.0
+    if view.violation:  # meeting the constraints may cost this much
+        debt = (
+            2 * task.survey.rows.weight * np.abs(np.append(step.duals.side, step.duals.rows)) @ view.broken_by
+        )
     for t in 0.25 ** np.arange(20):
         x = task.frame.moved(view.x, t * step.z, step.duals.side if t == 1 and step.snap else None)
         trial = focus.look(x, step.duals, view, crossings=True)
         if not task.structure.curved or trial.fold.crossed > trial.plan.limit or trial.passes:
             return trial
-        infeasible = view.violation > task.settings.tol and not trial.overshot
-        if infeasible or trial.objective <= view.objective + resolution(view) or task.settings.seconds_left < 0:
+        if trial.objective <= view.objective + t * debt + resolution(view) or task.settings.seconds_left < 0:
             return trial
         focus.cusps |= t < 1
     return None
@@ -104,7 +113,10 @@ def advance(view: View, step: Step, focus: "Focus") -> View | None:
 
 def resolution(view: View) -> float:
     """How much of the objective is rounding error."""
-    return 1e-12 * (abs(view.loss) + abs(view.side_value)) + view.gauge.noise * view.pull * view.task.survey.rows.weight
+    return (
+        1e-12 * (abs(view.loss) + abs(view.side_value))
+        + view.gauge.noise * view.pull * view.task.survey.rows.weight
+    )
 
 
 class Focus:
@@ -131,7 +143,11 @@ class Focus:
 
     def _carried(self, duals: Duals, last: View | None) -> dict[str, Any]:
         pinned = last.keys if last else duals.keys[duals.rows != 0]
-        return {"pinned": np.sort(pinned), "worst": self.worst, "stride": max(self.task.survey.rows.n // self.worst, 1)}
+        return {
+            "pinned": np.sort(pinned),
+            "worst": self.worst,
+            "stride": max(self.task.survey.rows.n // self.worst, 1),
+        }
 
     def look(self, x: Array, duals: Duals, last: View | None = None, crossings: bool = False) -> View:
         task, n = self.task, self.task.survey.rows.n

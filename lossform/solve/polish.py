@@ -36,7 +36,9 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
             sigma = np.maximum(stiffness * width, floor)
             if program.cones:
                 noise = program.by_cone(row_max(A / force)) * program.by_cone(np.abs(r))
-                sigma = np.where(in_cone, np.maximum(np.minimum(stiffness, max(1e3, 1e12 * primal) / noise), floor), sigma)
+                sigma = np.where(
+                    in_cone, np.maximum(np.minimum(stiffness, max(1e3, 1e12 * primal) / noise), floor), sigma
+                )
             gain, base = sigma / (1 + sigma * soft), u / (1 + sigma * soft)
         x = base + gain * r
         v = project(program, x)
@@ -85,7 +87,9 @@ def _hessian_rows(program: Program, x: Array, v: Array, gain: Array) -> tuple[Ma
     return stacked, np.concatenate(weights)
 
 
-def _step_length(program: Program, x: Array, dx: Array, along: Array, v: Array, slope: float, bend: float) -> float:
+def _step_length(
+    program: Program, x: Array, dx: Array, along: Array, v: Array, slope: float, bend: float
+) -> float:
     """Where the slope along the step, which only rises, comes near 0; at most 1."""
 
     def slope_at(t: float) -> float:

@@ -12,10 +12,10 @@ from lossform.result import Fit
 from lossform.solve.driver import evaluate, solve
 from lossform.solve.request import Settings
 from lossform.solve.wide import solve_wide
+from lossform.terms.constraints import Constraint
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import Own
-from lossform.terms.constraints import Constraint
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +57,17 @@ class Problem:
 
     def fit(self, settings: Settings, start: Array | None = None) -> Fit:
         if self.rows.lazy and not settings.reduce:
-            raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
+            raise InputError(
+                "reduce=False needs all the rows at once. Leave it on, or call compute() on the data."
+            )
         if (fit := solve_wide(self.terms, self.m, self.rows, settings, start)) is not None:
             return fit
         with own_threads(self.rows.p):
             return solve(self.declared, self.survey, settings, start)
 
-    def fit_to(self, rows: Rows, settings: Settings, start: Array | None = None, declared: Declaration | None = None) -> Fit:
+    def fit_to(
+        self, rows: Rows, settings: Settings, start: Array | None = None, declared: Declaration | None = None
+    ) -> Fit:
         """The same model, or a variant of its declaration, on other rows: a subset, or other weights."""
         return solve(declared or self.declared, survey(rows, self.terms.intercept), settings, start)
 

@@ -9,7 +9,7 @@ from lossform.solve.certificate import Yardstick, infeasibility, project
 from lossform.solve.fold import PART, first_wall
 from lossform.solve.polish import polish
 from lossform.solve.request import Answer, Request, Settings
-from lossform.solve.view import View
+from lossform.solve.view import Task, View
 from lossform.terms.program import Program
 
 
@@ -17,12 +17,25 @@ def prove_failure(view: View, scaled: Program, complete: bool) -> None:
     """Raise Infeasible or Unbounded if either can be proved. `complete`: the program has every row."""
     task = view.task
     declared, structure, deadline = task.frame.side.declared, task.structure, task.settings.deadline
-    if (declared.rules or task.frame.side.compiled) and _is_infeasible(_constraints(view), deadline):
-        raise Infeasible
-    may_fall = task.frame.side.compiled or structure.tilt or any(h.lo > 0 or h.hi < 0 for h in structure.hinges)
-    exact = complete and not (structure.curved or task.settings.rough) and (view.plan.band == np.inf or structure.quadratic)
-    if may_fall and exact and _falls_for_ever(scaled, deadline):
+    if declared.rules or task.frame.side.compiled:
+        constraints = _constraints(view)
+        in_data_units = constraints._replace(A=constraints.A * task.frame.reach)
+        if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
+            raise Infeasible
+    exact = (
+        complete
+        and not (structure.curved or task.settings.rough)
+        and (view.plan.band == np.inf or structure.quadratic)
+    )
+    if exact and may_fall(task) and _falls_for_ever(scaled, deadline):
         raise Unbounded
+
+
+def may_fall(task: Task) -> bool:
+    """False if the signs of the terms show that the objective is bounded below."""
+    compiled = task.frame.side.compiled
+    left, right = task.structure.derivatives(np.array([-1e90, 1e90]), 0.0)[0]
+    return left > 0 or right < 0 or bool(compiled and not compiled.cost.is_nonneg())
 
 
 def _constraints(view: View) -> Program:
@@ -49,7 +62,9 @@ def _relaxed(program: Program) -> Program:
 def _solve(program: Program, deadline: float) -> Answer:
     m, k = program.A.shape
     yardstick = Yardstick(np.ones(m), np.full(k, 1e-3), np.ones(k))
-    return polish(Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0)
+    return polish(
+        Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0
+    )
 
 
 def _is_infeasible(program: Program, deadline: float) -> bool:
@@ -57,6 +72,8 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
     program = _relaxed(program)
     live = program.hi > program.lo
     A, b = sparse.csr_array(program.A * live[:, None]), program.b * live
+    rows = _root(program.by_cone(row_max(A))) ** 2
+    A, b = sparse.diags_array(rows) @ A, rows * b
     for _ in range(12):  # Ruiz equilibration of [A, b]
         rows = _root(program.by_cone(np.maximum(row_max(A), np.abs(b))))
         A, b = sparse.diags_array(rows) @ A, rows * b
@@ -64,7 +81,11 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
     A = A.toarray() if isinstance(program.A, np.ndarray) else sparse.csr_array(A)
     u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
     size = np.abs(u).max(initial=0.0)
-    return bool(size > 1e-9 and np.abs(u @ A).max() < 1e-7 * size and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2))
+    return bool(
+        size > 1e-9
+        and np.abs(u @ A).max() < 1e-7 * size
+        and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2)
+    )
 
 
 def _root(sizes: Array) -> Array:
@@ -79,15 +100,23 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
     k = len(program.c)
     sizes = row_max(program.P)
     flat = Program.empty(k)._replace(
-        A=program.P[sizes > 0] / sizes[sizes > 0, None], **{name: np.full(np.count_nonzero(sizes), value) for name, value in (("b", 0.0), ("lo", -np.inf), ("hi", np.inf), ("soft", 0.0))}
+        A=program.P[sizes > 0] / sizes[sizes > 0, None],
+        **{
+            name: np.full(np.count_nonzero(sizes), value)
+            for name, value in (("b", 0.0), ("lo", -np.inf), ("hi", np.inf), ("soft", 0.0))
+        },
     )
     flat = flat._replace(A=flat.A if isinstance(flat.A, np.ndarray) else sparse.csr_array(flat.A))
-    recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
+    recession = Program.stack(
+        [program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k
+    )
     identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
     d = _solve(recession._replace(P=identity), deadline).z
     if d is None or not (length := np.abs(d).max()) > 0:
         return False
     d = d / length
     there = recession.centred(d)
-    scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(project(there._replace(lo=-1.0, hi=1.0, cones=()), there.b))
+    scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(
+        project(there._replace(lo=-1.0, hi=1.0, cones=()), there.b)
+    )
     return bool(infeasibility(there).max(initial=0.0) < 1e-10 and recession.value(d) < -1e-7 * scale)

@@ -15,7 +15,9 @@ from lossform.solve.view import Duals, Gauge, Task, View, with_structure
 from lossform.terms.structure import Structure
 
 
-def minimise_at_own_scale(task: Task, structure_at: Callable[[float], Structure], x: Array, duals: Duals) -> tuple[View, float]:
+def minimise_at_own_scale(
+    task: Task, structure_at: Callable[[float], Structure], x: Array, duals: Duals
+) -> tuple[View, float]:
     """The solution and its scale: the fixed point reached from least squares (s = ∞), or 0 if s collapses."""
     follower = Follower(structure_at)
     x, duals, view = follower.approach(task, x, duals)
@@ -52,12 +54,16 @@ class Follower:
         x, duals, _ = self.approach(coarse, x, duals)
         if not self.s:
             with suppress(Stalled):
-                view, self.s = minimise_at_own_scale(replace(coarse, settings=coarse.settings._replace(tol=1e-2)), self.structure_at, x, duals)
+                view, self.s = minimise_at_own_scale(
+                    replace(coarse, settings=coarse.settings._replace(tol=1e-2)), self.structure_at, x, duals
+                )
                 x, duals = view.x, Duals(view.duals.side)
         if not self.s:
             return x, duals, None
         window = _window(task, x[: len(task.frame.T)], 6 / np.sqrt(task.survey.sample.n))
-        x, duals, view = glide(with_structure(task, self.structure_at(self.s), window=window), x, duals, self.retune)
+        x, duals, view = glide(
+            with_structure(task, self.structure_at(self.s), window=window), x, duals, self.retune
+        )
         return x, Duals(duals.side), view
 
     def retune(self, view: View) -> bool:
@@ -74,13 +80,22 @@ class Follower:
 
         spread = 5 * max(abs(median - self.s), view.gap * median)
         view.tilt(sample.total(change, sum) @ task.frame.seen / sample.weight)
-        view.task, self.s = with_structure(task, new, window=(median - min(spread, median / 20), median + min(spread, median / 20))), median
+        view.task, self.s = (
+            with_structure(
+                task, new, window=(median - min(spread, median / 20), median + min(spread, median / 20))
+            ),
+            median,
+        )
         return True
 
 
 def _fit(task: Task, structure: Structure, x: Array, duals: Duals, warm: bool) -> tuple[View, float]:
     """The fit and the median of its |r|."""
-    window = (0.0, np.inf) if is_small(task.survey.rows) and not task.survey.rows.lazy else _window(task, x[: len(task.frame.T)], 4 / np.sqrt(task.survey.sample.n))
+    window = (
+        (0.0, np.inf)
+        if is_small(task.survey.rows) and not task.survey.rows.lazy
+        else _window(task, x[: len(task.frame.T)], 4 / np.sqrt(task.survey.sample.n))
+    )
     view = minimise(with_structure(task, structure, window=window), x, duals, warm)
     return view, _median(view)
 
@@ -120,7 +135,9 @@ class Search:
         new = median
         if self.last is not None and self.last[0] != s:
             slope = (median - self.last[1]) / (s - self.last[0])
-            leap = 1e-3 if abs(slope - self.slope) < 1e-6 else 0.85  # further, if three points lie on one line
+            leap = (
+                1e-3 if abs(slope - self.slope) < 1e-6 else 0.85
+            )  # further, if three points lie on one line
             secant = s + (median - s) / (1 - slope) if slope < 1 else np.inf if median > s else 0.0
             new, self.slope = float(np.clip(secant, min(median, s * leap), max(median, s / 0.85))), slope
         self.last = s, median

@@ -28,7 +28,14 @@ class Side:
     has_loss: bool
 
     @classmethod
-    def of(cls, declared: Declaration, survey: Survey, cap: Array | float, has_loss: bool, near: Array | None = None) -> "Side":
+    def of(
+        cls,
+        declared: Declaration,
+        survey: Survey,
+        cap: Array | float,
+        has_loss: bool,
+        near: Array | None = None,
+    ) -> "Side":
         """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the user's θ `near`."""
         m, rows = declared.m, survey.rows
         costs = [cost.form for cost in declared.costs]
@@ -41,15 +48,28 @@ class Side:
             block = None
             if any(uses(tree, m.residuals) for tree in trees + constraints):
                 entries = rows.X.nnz if sparse.issparse(rows.X) else m.n * m.p
-                require_memory(50 * entries + 400 * m.n, "Giving all rows to CVXPY", "Use fewer rows, or terms that treat every row alike.")
+                require_memory(
+                    50 * entries + 400 * m.n,
+                    "Giving all rows to CVXPY",
+                    "Use fewer rows, or terms that treat every row alike.",
+                )
                 block = replace(rows, origin=None).check().whole
-            coefs = np.random.default_rng(0).standard_normal((3, m.p)) * np.minimum(survey.levels[1] / survey.shape.spread, cap)
+            coefs = np.random.default_rng(0).standard_normal((3, m.p)) * np.minimum(
+                survey.levels[1] / survey.shape.spread, cap
+            )
             middle = (survey.origin[0] + survey.levels[0]) * m.has_intercept
             typical = [np.append(middle - coef @ survey.origin[1:], coef) for coef in coefs]
             typical = typical if near is None else [near + 1e-6 * (theta - near) for theta in typical]
             compiled = compile_terms(m, trees, constraints, block, typical)
         limits = [form.program() for form in forms if isinstance(form, Limit)]
-        return cls(declared, compiled, [form for form in costs if isinstance(form, Program)], limits, survey.origin, has_loss)
+        return cls(
+            declared,
+            compiled,
+            [form for form in costs if isinstance(form, Program)],
+            limits,
+            survey.origin,
+            has_loss,
+        )
 
     @cached_property
     def parts(self) -> list[Program]:

@@ -16,7 +16,9 @@ class Snapper:
         self.rows, self.columns = np.flatnonzero(single), columns[single]
         self.factors = program.A.sum(axis=1)[single]
         self.targets = program.b[single] / self.factors + 0.0
-        self.pairs = np.flatnonzero((counts == 2) & (self.pattern[:, :d].sum(axis=1) == 2) & (program.b == 0) & ~program.in_cone())
+        self.pairs = np.flatnonzero(
+            (counts == 2) & (self.pattern[:, :d].sum(axis=1) == 2) & (program.b == 0) & ~program.in_cone()
+        )
         if len(self.pairs):
             A = dense(program.A[self.pairs])
             self.ends, self.gains = A.nonzero()[1].reshape(-1, 2), A[A != 0].reshape(-1, 2)
@@ -29,7 +31,9 @@ class Snapper:
             large = program.by_cone(self.pattern @ (np.abs(x) > 1e-10 * reach))
             vanished = self.homogeneous & (large == 0) & (held | (program.heights() == 0))
             x[vanished @ self.pattern > 0] = 0.0
-        close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(targets)
+        close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(
+            targets
+        )
         x[columns[close]] = targets[close]
         if len(self.pairs):
             trust = reach.copy()
@@ -44,12 +48,17 @@ class Snapper:
         hi, lo = self.program.hi[self.pairs], self.program.lo[self.pairs]
         for _ in self.pairs:
             r = -(self.gains * x[self.ends]).sum(axis=1)
-            tied = (held[self.pairs] | (np.where(r > 0, hi, -lo) == np.inf)) & (np.abs(r) <= 1e-7 * (np.abs(self.gains) * error[self.ends]).max(axis=1))
+            tied = (held[self.pairs] | (np.where(r > 0, hi, -lo) == np.inf)) & (
+                np.abs(r) <= 1e-7 * (np.abs(self.gains) * error[self.ends]).max(axis=1)
+            )
             moved = False
             for source, target in ((0, 1), (1, 0)):
                 i, j = self.ends[:, source], self.ends[:, target]
                 if (go := tied & (error[i] < error[j])).any():
-                    x[j[go]], error[j[go]] = x[i[go]] * (-self.gains[go, source] / self.gains[go, target]), error[i[go]]
+                    x[j[go]], error[j[go]] = (
+                        x[i[go]] * (-self.gains[go, source] / self.gains[go, target]),
+                        error[i[go]],
+                    )
                     moved = True
             if not moved:
                 return

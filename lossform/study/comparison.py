@@ -38,12 +38,18 @@ def compare(
     if not isinstance(model, Model):
         labels, models = read_models(model)
         errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), trimmed_error, how)
-        return Fits(labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors))
+        return Fits(
+            labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors)
+        )
     if model.terms.loss.needs_scale:  # so that all solve one and the same problem
         model = replace(model, loss=model.on(rows).fit(read_settings()).loss)
     if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):
         raise InputError(f'reduce is {reduce!r}. Give True, False or "both".')
-    ways = [(label, options | {"reduce": flag}) for label, options in _read_solvers(solvers) for flag in ((False, True) if reduce == "both" else (reduce,))]
+    ways = [
+        (label, options | {"reduce": flag})
+        for label, options in _read_solvers(solvers)
+        for flag in ((False, True) if reduce == "both" else (reduce,))
+    ]
     runs = [_run(label, model, rows, how | options) for label, options in progress(ways, "compare")]
     checked = [fit for _, fit, _ in runs if fit and fit.status in ("optimal", "unchecked")]
     best = min(checked, key=lambda fit: fit.objective, default=None)
@@ -51,7 +57,11 @@ def compare(
         if fit and best:
             row["excess"] = (fit.objective - best.objective) / (abs(best.objective) or 1.0)
             row["distance"] = np.abs(fit.coef - best.coef).max() / (np.abs(best.coef).max() or 1.0)
-    return Table(columns_of([row for row, _, _ in runs]), repr(model), dict.fromkeys(note for _, _, note in runs if note))
+    return Table(
+        columns_of([row for row, _, _ in runs]),
+        repr(model),
+        dict.fromkeys(note for _, _, note in runs if note),
+    )
 
 
 def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
@@ -70,7 +80,21 @@ def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
 
 def _run(label: str, model: Model, rows: Rows, how: dict[str, Any]) -> tuple[dict[str, Any], Fit | None, str]:
     row = {"solver": label, "reduced": bool(how["reduce"]), "status": "failed", "own_status": "-"}
-    row |= dict.fromkeys(("objective", "excess", "distance", "gap", "own_gap", "violation", "iterations", "polish_steps", "build_seconds", "solve_seconds"), np.nan)
+    row |= dict.fromkeys(
+        (
+            "objective",
+            "excess",
+            "distance",
+            "gap",
+            "own_gap",
+            "violation",
+            "iterations",
+            "polish_steps",
+            "build_seconds",
+            "solve_seconds",
+        ),
+        np.nan,
+    )
     started, fit, note = perf_counter(), None, ""
     try:
         fit = model.on(rows).fit(read_settings(**how))

@@ -34,26 +34,50 @@ class Intervals(Table):
         method: "sandwich", "bootstrap", "cluster bootstrap" or "none".
     """
 
-    def __init__(self, fit: Fit, spread: "Spread", level: float, method: str, invalid: dict[str, Array], null: Array) -> None:
+    def __init__(
+        self, fit: Fit, spread: "Spread", level: float, method: str, invalid: dict[str, Array], null: Array
+    ) -> None:
         self.fit, self.level, self.method, self._spread, self._null = fit, level, method, spread, null
-        self._pinned = np.any([np.zeros(len(null), dtype=bool), *(mask for why, mask in invalid.items() if why != UNIDENTIFIED)], axis=0)
+        self._pinned = np.any(
+            [
+                np.zeros(len(null), dtype=bool),
+                *(mask for why, mask in invalid.items() if why != UNIDENTIFIED),
+            ],
+            axis=0,
+        )
         theta, unit = np.append(fit.intercept, fit.coef), np.eye(len(null))
         se, ends = spread.of(unit, level)
-        invalid[NO_SPREAD] = ~(se > 1e-11 * np.abs(theta)) & ~np.any([self._pinned, *invalid.values()], axis=0)
+        invalid[NO_SPREAD] = ~(se > 1e-11 * np.abs(theta)) & ~np.any(
+            [self._pinned, *invalid.values()], axis=0
+        )
         bad = np.any(list(invalid.values()), axis=0)
         se[bad], ends[bad] = np.nan, np.nan
         self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
         terms = np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)
         p_values = 2 * stdtr(spread.freedom, -np.abs(theta / se))
-        columns = {"term": terms, "estimate": theta, "se": se, "lower": ends[:, 0], "upper": ends[:, 1], "p": p_values}
-        notes = [f"No interval for {'any term' if mask.all() else ', '.join(terms[mask][:10])}: {why}." for why, mask in invalid.items() if mask.any()]
+        columns = {
+            "term": terms,
+            "estimate": theta,
+            "se": se,
+            "lower": ends[:, 0],
+            "upper": ends[:, 1],
+            "p": p_values,
+        }
+        notes = [
+            f"No interval for {'any term' if mask.all() else ', '.join(terms[mask][:10])}: {why}."
+            for why, mask in invalid.items()
+            if mask.any()
+        ]
         super().__init__(columns, f"{fit.loss}: {100 * level:g}% intervals, by {method}", notes)
 
     def band(self, X: Any) -> Array:
         """The interval for the fitted value (not for a new response) at each row of X: rows × 2."""
         Z = with_ones(read_new(X, len(self.fit.coef), self.fit.names))
         ends = self._spread.of(Z, self.level)[1]
-        estimable = (np.abs(Z @ self._null) <= 1e-7 * np.abs(Z) @ np.abs(self._null).max(axis=1, keepdims=True, initial=0.0)).all(axis=1)
+        estimable = (
+            np.abs(Z @ self._null)
+            <= 1e-7 * np.abs(Z) @ np.abs(self._null).max(axis=1, keepdims=True, initial=0.0)
+        ).all(axis=1)
         ends[~estimable | Z[:, self._pinned].any(axis=1)] = np.nan
         return ends
 
@@ -78,7 +102,9 @@ class Spread:
             return se, centre[:, None] + np.outer(se, [-t, t])
         widen = np.sqrt(1 + 1 / self.freedom)  # Hesterberg's expanded percentiles
         tail = ndtr(-t * widen)
-        return moves.std(axis=0, ddof=1) * widen, (centre + np.quantile(moves, [tail, 1 - tail], axis=0, method="weibull")).T
+        return moves.std(axis=0, ddof=1) * widen, (
+            centre + np.quantile(moves, [tail, 1 - tail], axis=0, method="weibull")
+        ).T
 
 
 def intervals(
@@ -103,14 +129,30 @@ def intervals(
         fit = problem.fit(Settings())
         task = pose(replace(problem.declared, loss=fit.loss), problem.survey, Settings(), Effort())
         theta, structure, side = np.append(fit.intercept, fit.coef), task.structure, task.frame.side
-        whiten, null = (np.apply_along_axis(side.to_user, 0, M) - np.eye(len(theta), 1) * side.origin[0] if M.size else M for M in (problem.survey.shape.whiten, problem.survey.shape.null))
+        whiten, null = (
+            np.apply_along_axis(side.to_user, 0, M) - np.eye(len(theta), 1) * side.origin[0] if M.size else M
+            for M in (problem.survey.shape.whiten, problem.survey.shape.null)
+        )
         freedom = problem.rows.weight - whiten.shape[1]
         if freedom < 1:
-            raise InputError(f"The rows' total weight, {problem.rows.weight:g}, leaves nothing to estimate errors from. Use more rows or fewer columns; weights are repeat counts.")
+            raise InputError(
+                f"The rows' total weight, {problem.rows.weight:g}, leaves nothing to estimate errors from. Use more rows or fewer columns; weights are repeat counts."
+            )
         duals = list(fit.duals.values()) if isinstance(fit.duals, dict) else fit.duals
-        binding = [rule for rule, dual in zip(problem.declared.rules, duals, strict=True) if any(np.any(part) for part in (dual if isinstance(dual, list) else [dual]))]
+        binding = [
+            rule
+            for rule, dual in zip(problem.declared.rules, duals, strict=True)
+            if any(np.any(part) for part in (dual if isinstance(dual, list) else [dual]))
+        ]
         if structure.peak or structure.smooth_peaks or any(rule.walls for rule in binding):
-            return Intervals(fit, Spread(theta, np.zeros((1, len(theta))), freedom, False), level, "none", {EXTREMES: np.ones(len(theta), dtype=bool)}, null)
+            return Intervals(
+                fit,
+                Spread(theta, np.zeros((1, len(theta))), freedom, False),
+                level,
+                "none",
+                {EXTREMES: np.ones(len(theta), dtype=bool)},
+                null,
+            )
 
         null = null * bool(fit.unidentified)
         sizes = np.abs(null) * np.append(1.0, problem.survey.shape.spread)[:, None]
@@ -118,14 +160,18 @@ def intervals(
         plain = not (problem.declared.costs or binding or cluster is not None)
         root = _sandwich(problem, structure, fit.residuals) if plain and method != "bootstrap" else None
         if root is not None:
-            return Intervals(fit, Spread(theta, root @ whiten.T, freedom, False), level, "sandwich", invalid, null)
+            return Intervals(
+                fit, Spread(theta, root @ whiten.T, freedom, False), level, "sandwich", invalid, null
+            )
         if method == "sandwich":
             raise InputError(
                 "Sandwich errors are not valid with a penalty, a binding constraint, clusters, or few rows on one "
                 'side of a kink. Use method="bootstrap".'
             )
         spread = _bootstrap(problem, theta, cluster, draws, freedom, np.random.default_rng(seed))
-        return Intervals(fit, spread, level, "bootstrap" if cluster is None else "cluster bootstrap", invalid, null)
+        return Intervals(
+            fit, spread, level, "bootstrap" if cluster is None else "cluster bootstrap", invalid, null
+        )
 
 
 def _pinned(side: Any, theta: Array) -> Array:
@@ -172,7 +218,9 @@ def _gram(block: Block, h: Array, T: Array) -> Array:
     return sum(Block(block.X[part], h[part], None, 0).gram(h[part], T) for part in parts)  # type: ignore[return-value]
 
 
-def _bootstrap(problem: Problem, theta: Array, cluster: Any, draws: int, freedom: float, rng: np.random.Generator) -> Spread:
+def _bootstrap(
+    problem: Problem, theta: Array, cluster: Any, draws: int, freedom: float, rng: np.random.Generator
+) -> Spread:
     rows = problem.rows
     w = rows.whole.weigh(np.ones(rows.n))
     if cluster is not None:

@@ -31,13 +31,23 @@ class Fits(Table):
 
     def __init__(self, labels: Mapping[str, Any], fits: Sequence[Fit], **extra: Any) -> None:
         self.fits = tuple(fits)
-        self.coef, self.intercept = np.array([fit.coef for fit in fits]), np.array([fit.intercept for fit in fits])
-        columns = {**labels, **extra, "objective": [fit.objective for fit in fits], "(intercept)": self.intercept}
+        self.coef, self.intercept = (
+            np.array([fit.coef for fit in fits]),
+            np.array([fit.intercept for fit in fits]),
+        )
+        columns = {
+            **labels,
+            **extra,
+            "objective": [fit.objective for fit in fits],
+            "(intercept)": self.intercept,
+        }
         for name, values in zip(column_labels(fits[0].names, self.coef.shape[1]), self.coef.T, strict=True):
             while name in columns:
                 name = f"coef {name}"
             columns[name] = values
-        unfinished = [f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"]
+        unfinished = [
+            f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"
+        ]
         super().__init__(columns, notes=unfinished)
 
     def predict(self, X: Any) -> Array:
@@ -79,7 +89,9 @@ def _next_guess(thetas: list[Array]) -> Array:
 def read_models(models: Any) -> tuple[dict[str, list[Any]], list[Model]]:
     """The models, and columns that tell them apart: the dict's keys, or the parameters that vary."""
     if isinstance(models, Model) or not hasattr(models, "__iter__"):
-        raise InputError("Give several models: a list, such as [lf.Model(lf.Huber(d)) for d in deltas], or a dict.")
+        raise InputError(
+            "Give several models: a list, such as [lf.Model(lf.Huber(d)) for d in deltas], or a dict."
+        )
     listed = [require_model(model) for model in (models.values() if isinstance(models, Mapping) else models)]
     if not listed:
         raise InputError("There are no models. Give at least one.")
@@ -97,7 +109,17 @@ def read_models(models: Any) -> tuple[dict[str, list[Any]], list[Model]]:
 def _parameters(model: Model) -> dict[str, float]:
     loss, penalty, constraints, _ = model.terms
     found = {}
-    for k, term in (*loss.parts, *(penalty.parts if penalty else ()), *((1.0, function) for _, function in constraints)):
-        values = {"multiple": k} | {entry.name: getattr(term, entry.name) for entry in (fields(term) if is_dataclass(term) else ())}
-        found |= {f"{type(term).__name__}.{name}": float(value) for name, value in values.items() if isinstance(value, Real)}
+    for k, term in (
+        *loss.parts,
+        *(penalty.parts if penalty else ()),
+        *((1.0, function) for _, function in constraints),
+    ):
+        values = {"multiple": k} | {
+            entry.name: getattr(term, entry.name) for entry in (fields(term) if is_dataclass(term) else ())
+        }
+        found |= {
+            f"{type(term).__name__}.{name}": float(value)
+            for name, value in values.items()
+            if isinstance(value, Real)
+        }
     return found

@@ -65,7 +65,13 @@ def tune(
     return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)))
 
 
-def held_out_errors(models: Sequence[Model], rows: Rows, folds: list[tuple[Array, Array]], score: Score, how: Mapping[str, Any]) -> Array:
+def held_out_errors(
+    models: Sequence[Model],
+    rows: Rows,
+    folds: list[tuple[Array, Array]],
+    score: Score,
+    how: Mapping[str, Any],
+) -> Array:
     """Models × folds. On a fold, each penalty is scaled by the fold's share of the weight."""
     for model in models:
         if model.on(rows).may_tell_rows_apart:
@@ -75,7 +81,10 @@ def held_out_errors(models: Sequence[Model], rows: Rows, folds: list[tuple[Array
         for j, (train, test) in enumerate(folds):
             part, held = rows.take(train), rows.block(test)
             share, w = part.weight / rows.weight, held.weigh(np.ones(len(test)))
-            scaled = [model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models]
+            scaled = [
+                model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty)
+                for model in models
+            ]
             for i, fit in enumerate(follow(scaled, part, how)):
                 errors[i, j] = score(held.residuals(np.append(fit.intercept, fit.coef)), w)
                 bar.update()
@@ -93,7 +102,9 @@ def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Arr
     if hasattr(folds, "split") and not isinstance(folds, str):
         folds = folds.split(rows.X, rows.y, groups)
     elif groups is not None:
-        raise InputError("groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn.")
+        raise InputError(
+            "groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn."
+        )
     elif np.isscalar(folds) or folds is None:
         count, fold = require_count(folds, "folds", 2, present.sum()), np.full(rows.n, -1)
         fold[present] = np.random.default_rng(seed).permutation(present.sum()) % count

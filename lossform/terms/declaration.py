@@ -45,7 +45,11 @@ class Rule(NamedTuple):
 
     @property
     def what(self) -> str:
-        shown = f"{self.form.text} of {type(self.source).__name__}" if isinstance(self.form, Limit) else text(self.form)
+        shown = (
+            f"{self.form.text} of {type(self.source).__name__}"
+            if isinstance(self.form, Limit)
+            else text(self.form)
+        )
         return shown if self.name is None else f"{self.name!r} ({shown})"
 
 
@@ -122,7 +126,9 @@ def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
     elif isinstance(given, list | tuple | Iterator):
         entries = list(given)
         for i, entry in enumerate(entries):
-            yield from _flatten(f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what)
+            yield from _flatten(
+                f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what
+            )
     else:
         raise InputError(
             f"{what} returned {given!r}. Return CVXPY constraints on m, such as [m.coef >= 0]. "

@@ -207,7 +207,7 @@ class LogCosh(Loss):
     def _jet(self, r: Array) -> Jet:
         s = float(self.scale)
         x, tanh = np.abs(r / s), np.tanh(r / s)
-        log_cosh = np.where(x < 1, np.log1p(-(tanh**2)) / -2, x - np.log1p(np.abs(tanh)))
+        log_cosh = np.where(x < 1, np.log1p(-np.minimum(tanh**2, 0.9)) / -2, x - np.log1p(np.abs(tanh)))
         return s**2 * log_cosh, s * tanh, 1 - tanh**2
 
 

@@ -17,6 +17,8 @@ from lossform.terms.term import Own, Sum, Term, require_function
 class Penalty(Term):
     """The base of all penalties. A subclass defines `__call__`; the other methods make it faster."""
 
+    by_groups = False  # whether `unresisted` couples columns
+
     def program(self, m: Symbols) -> Program | None:
         """The penalty in standard form, over (intercept, coef). None leaves that to CVXPY."""
         return None
@@ -39,7 +41,9 @@ class Penalty(Term):
             return value
         if isinstance(value, list | tuple) and value:
             return sum(map(cls.of, value[1:]), cls.of(value[0]))
-        require_function(value, "penalty", "one such as lf.Lasso(1), or a function such as lambda m: cp.tv(m.coef)")
+        require_function(
+            value, "penalty", "one such as lf.Lasso(1), or a function such as lambda m: cp.tv(m.coef)"
+        )
         return OwnPenalty(value)
 
     @classmethod
@@ -128,6 +132,8 @@ class GroupLasso(Penalty):
     alpha: float
     groups: Any
 
+    by_groups = True
+
     def __post_init__(self) -> None:
         require_number(self.alpha, "GroupLasso's alpha", ends="[)")
         if not hasattr(self.groups, "__len__") or isinstance(self.groups, str | dict):
@@ -140,7 +146,10 @@ class GroupLasso(Penalty):
                 raise InputError(f"groups has {len(groups)} labels for {m.p} columns. Give one a column.")
             _, labels, sizes = np.unique(groups, return_inverse=True, return_counts=True)
             return np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
-        members = [[column_number(name, m.p, m.names) for name in np.array(group, object, ndmin=1)] for group in groups]
+        members = [
+            [column_number(name, m.p, m.names) for name in np.array(group, object, ndmin=1)]
+            for group in groups
+        ]
         return [np.array(group) for group in members if group]
 
     def __call__(self, m: Symbols) -> Any:

@@ -78,7 +78,9 @@ class Program(NamedTuple):
             cones += [group._replace(rows=group.rows + row) for group in part.cones]
             integer.append(place[part.integer])
             row, column = row + len(part.b), column + width - shared
-        b, lo, hi, soft = (np.concatenate(field) for field in zip(*(part[3:7] for part in programs), strict=True))
+        b, lo, hi, soft = (
+            np.concatenate(field) for field in zip(*(part[3:7] for part in programs), strict=True)
+        )
         grain = np.concatenate([part.grain for part in programs])
         A = A if is_dense else sparse.vstack(A, format="csr")
         return cls(P, c, A, b, lo, hi, soft, tuple(cones), np.concatenate(integer), grain)
@@ -114,7 +116,9 @@ class Program(NamedTuple):
         """The same problem with z and r counted in `unit`, and u in `pull`."""
         P, c, A, b, lo, hi, soft, cones, integer, grain = self
         k = unit / pull
-        return Program(P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit)
+        return Program(
+            P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit
+        )
 
     def in_cone(self) -> Array:
         mask = np.zeros(len(self.b), dtype=bool)
@@ -131,7 +135,9 @@ class Program(NamedTuple):
 
     def heights(self) -> Array:
         """The largest finite slope of each hinge."""
-        return np.maximum(np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0))
+        return np.maximum(
+            np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0)
+        )
 
     def value(self, z: Array) -> float:
         """The objective of a program without soft rows, taking its constraints as met."""

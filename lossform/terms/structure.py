@@ -108,24 +108,44 @@ class Structure:
         """Whether this is only a sum over rows, which a sample can estimate."""
         return not (self.peak or self.smooth_peaks or self.walls)
 
+    def asymptote(self) -> "Structure":
+        """A loss without curves that grows as this one does far out, and so is unbounded when this one is."""
+        near, far = (self.derivatives(np.array([-size, size]), 0.0)[0] for size in (1e60, 1e90))
+        lo, hi = np.where(
+            np.isfinite(far) & np.isclose(near, far, rtol=1e-9, atol=0), far, [-np.inf, np.inf]
+        ).tolist()
+        hinges = (Hinge(lo, hi, soft=float(hi - lo == np.inf)),) if lo < hi else ()
+        peak = self.peak + sum(k for k, _ in self.smooth_peaks)
+        return Structure(hinges, tilt=0.0 if hinges else lo, peak=peak, walls=self.walls)
+
     def nearest_cusp(self, r: Array) -> Array | float:
         cusps = np.unique(self.cusps)
         return cusps[0] if len(cusps) == 1 else cusps[((cusps[1:] + cusps[:-1]) / 2).searchsorted(r)]
 
-    def curve(self, r: Array, margin: float) -> Jet:
-        """The sum of the curves; its derivatives are taken at least `margin` away from any cusp."""
+    def curve(self, r: Array, margin: float, bridge: bool = True) -> Jet:
+        """The sum of the curves. Within `margin` of a cusp their slope goes straight across, or, without
+        `bridge`, keeps the value that it has at that distance."""
         cusp = self.nearest_cusp(r)
         margin = margin + 1e-13 * np.abs(cusp)
-        near = np.abs(r - cusp) < margin
-        at = np.where(near, cusp + np.copysign(margin, r - cusp), r) if near.any() else r
-        value = slope = curvature = 0.0
-        for factor, curve in self.curves:
-            jet = curve(at)
-            value = value + factor * (jet[0] if at is r else curve(r)[0])
-            slope, curvature = slope + factor * jet[1], curvature + factor * jet[2]
+        value, slope, curvature = self._sum_of_curves(r)
+        if len(near := np.flatnonzero(np.abs(r - cusp) < margin)):
+            cusp, margin = (np.broadcast_to(part, r.shape)[near] for part in (cusp, margin))
+            way = np.copysign(margin, r[near] - cusp)
+            _, own, bend = self._sum_of_curves(cusp + way)
+            if bridge:
+                bend = (own - self._sum_of_curves(cusp - way)[1]) / (2 * way)
+                own = own + bend * (r[near] - cusp - way)
+            slope[near], curvature[near] = own, bend
         return value, slope, curvature
 
-    def derivatives(self, r: Array, margin: float) -> tuple[Array, Array]:
+    def _sum_of_curves(self, r: Array) -> Jet:
+        total = np.zeros((3, len(r)))
+        for factor, curve in self.curves:
+            for line, part in zip(total, curve(r), strict=True):
+                line += part if factor == 1 else factor * part
+        return total[0], total[1], total[2]
+
+    def derivatives(self, r: Array, margin: float, bridge: bool = True) -> tuple[Array, Array]:
         """ρ′ and ρ″ at each residual."""
         slope, curvature = np.full(len(r), self.tilt), np.zeros(len(r))
         for hinge in self.hinges:
@@ -133,7 +153,7 @@ class Structure:
             slope += u
             curvature += hinge.curvature(u)
         if self.curves:
-            _, u, h = self.curve(r, margin)
+            _, u, h = self.curve(r, margin, bridge)
             slope += u
             curvature += h
         return slope, curvature

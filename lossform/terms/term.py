@@ -81,7 +81,7 @@ def describe(function: Any) -> str:
 
 def require_function(value: Any, what: str, example: str) -> None:
     """Refuse anything but a plain function, where a built-in term of the right family was not given."""
-    if isinstance(value, type):
+    if isinstance(value, type) and value.__module__.startswith("lossform"):
         raise InputError(f"The {what} is the class {value.__name__}. Call it: {value.__name__}(...).")
     if not callable(value) or isinstance(value, Term):
         raise InputError(f"{value!r} is not a {what}. Give {example}.")

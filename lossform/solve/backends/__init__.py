@@ -40,7 +40,11 @@ def answers(request: Request, effort: Effort) -> Iterator[Answer]:
             effort.solver, effort.status = name, raw.status
         answer = _polished(request, raw, effort)
         if name == "native":  # Newton's method is half of this backend, not a repair
-            effort.gap, effort.iterations, solved = answer.error, effort.iterations + answer.iterations, perf_counter()
+            effort.gap, effort.iterations, solved = (
+                answer.error,
+                effort.iterations + answer.iterations,
+                perf_counter(),
+            )
         else:
             effort.polish_steps += answer.iterations
         effort.iterations += raw.iterations
@@ -71,6 +75,8 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
     if len(request.program.integer) or (settings.rough and raw.iterations and raw.status == "optimal"):
         return unpolished._replace(error=0.0)
     effort.gap = error = request.error(raw.z, raw.u)
-    if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it
+    if raw.status != "optimal" and (
+        settings.options or settings.seconds_left < 0
+    ):  # the user's limit stopped it
         return unpolished._replace(error=error)
     return polish(request, raw.z, raw.u, error)

@@ -43,7 +43,10 @@ OPTIONS: dict[str, Callable[[float, float], dict[str, Any]]] = {
     "piqp": lambda tol, seconds: dict.fromkeys(("eps_abs", "eps_rel"), tol / 100),
     "scipy": lambda tol, seconds: {"scipy_options": {"method": "highs", "time_limit": seconds}},
 }
-INTERRUPTED = {"osqp": lambda raw: raw.info.status == "interrupted", "scs": lambda raw: raw["info"]["status_val"] == -5}
+INTERRUPTED = {
+    "osqp": lambda raw: raw.info.status == "interrupted",
+    "scs": lambda raw: raw["info"]["status_val"] == -5,
+}
 
 
 def solve(name: str, request: Request) -> Answer:
@@ -62,12 +65,16 @@ def solve(name: str, request: Request) -> Answer:
         try:
             verbose = options.pop("verbose", False)
             with nullcontext() if verbose else redirect_stdout(StringIO()):  # OSQP and SCS print their errors
-                raw = _waiting(lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1)
+                raw = _waiting(
+                    lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1
+                )
         except TimeoutError:
             return Answer(None, u, "user_limit")
         except Exception as error:  # each solver has its own types
             if settings.options:
-                raise InputError(f"{name} refused solver_options ({error}). See its own list of options.") from error
+                raise InputError(
+                    f"{name} refused solver_options ({error}). See its own list of options."
+                ) from error
             return Answer(None, u, "solver_error")
         if name in INTERRUPTED and INTERRUPTED[name](raw):  # these two catch Ctrl-C themselves
             raise KeyboardInterrupt
@@ -78,7 +85,13 @@ def solve(name: str, request: Request) -> Answer:
     if rows is not None and rows.dual_value is not None:
         u = -rows.dual_value / factor
     found = z.value is not None and np.isfinite(z.value).all() and np.isfinite(u).all()
-    return Answer(z.value if found else None, u, problem.status, int(problem.solver_stats.num_iters or 0), build_seconds=built)
+    return Answer(
+        z.value if found else None,
+        u,
+        problem.status,
+        int(problem.solver_stats.num_iters or 0),
+        build_seconds=built,
+    )
 
 
 def _waiting(work: Callable[[], Any], seconds: float) -> Any:
@@ -126,7 +139,9 @@ def _problem(program: Program) -> tuple[cp.Problem, cp.Variable, Any, float]:
     for group in program.cones:
         constraints += _in_cones(group, cp.reshape(part(group.rows.ravel()), group.rows.shape, order="C"))
     if len(program.integer):
-        constraints.append(z[program.integer] / program.grain == cp.Variable(len(program.integer), integer=True))
+        constraints.append(
+            z[program.integer] / program.grain == cp.Variable(len(program.integer), integer=True)
+        )
     rows = total == b if m else None
     constraints.append(cp.Variable() == 0 if rows is None else rows)  # SCS needs a row
     return cp.Problem(cp.Minimize(cost), constraints), z, rows, factor

@@ -1,0 +1,198 @@
+"""Errors that explain themselves, limits, and a certificate that cannot be fooled."""
+
+import _thread
+import threading
+from dataclasses import replace
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from support import CORE_LOSSES, LOSSES, SOLVERS, make_data
+
+import lossform as lf
+from lossform.solve import backends
+from lossform.solve.request import Answer
+
+X, y = make_data()
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
+def test_infeasible_names_the_constraints_in_conflict(solver, unit):
+    def constraints(m):
+        return {
+            "idle": m[2] <= 9,
+            "floor": m.coef >= unit,
+            "also idle": m.intercept <= 9,
+            "budget": cp.sum(m.coef) <= 3.99 * unit,
+        }
+
+    with pytest.raises(lf.Infeasible) as caught:
+        lf.fit(X / unit, y, constraints=lambda m: {**constraints(m), "idle": m[2] <= 9 * unit}, solver=solver)
+    assert "floor" in str(caught.value) and "budget" in str(caught.value) and "idle" not in str(caught.value)
+
+
+@pytest.mark.parametrize("n", [60, 20_000])
+@pytest.mark.parametrize(
+    "constraints, named",
+    [
+        ([lf.Monotone(), lf.Bounds(1), lf.Simplex()], "Bounds.*Simplex"),
+        (lf.Bounds(2, 1), "lower.*upper"),
+        (lambda m: [cp.norm2(m.coef) <= 1, m[0] >= 1.01], "constraint 0.*constraint 1"),
+        (lambda m: [m.coef >= -9, cp.abs(m.residuals) <= 0.1], "constraint 1.*residuals"),
+    ],
+)
+def test_other_conflicts(constraints, named, n):
+    for loss in (lf.L1(), lf.Huber(), lf.LogCosh(1.0)):
+        with pytest.raises(lf.Infeasible, match=named):
+            lf.fit(*make_data(n), loss, constraints=constraints)
+
+
+@pytest.mark.parametrize("n", [60, 5000])
+def test_unbounded_names_the_term(n):
+    def reward(m):
+        return -1e5 * m[0]
+
+    for loss in (lf.L1(), lf.Huber(1.0), lf.LInf(), lf.LogCosh(1.0)):
+        with pytest.raises(lf.Unbounded, match="penalty reward"):
+            lf.fit(*make_data(n), loss, lf.Lasso(1.0) + reward)
+    with pytest.raises(lf.Unbounded, match="the loss"):
+        lf.fit(*make_data(n), lambda r: cp.abs(r) + 2 * r)
+    assert lf.fit(*make_data(n), lf.L1(), lambda m: reward(m) + 1e-6 * cp.square(m[0])).coef[0] > 1e10
+
+
+@pytest.mark.parametrize(
+    "terms, named",
+    [
+        ({"loss": lambda r: cp.sqrt(cp.abs(r))}, "loss .* not convex"),
+        ({"penalty": lambda m: -cp.norm1(m.coef)}, "penalty .* not convex"),
+        ({"constraints": lambda m: cp.norm2(m.coef) >= 1}, "constraint .* not convex"),
+        ({"loss": lambda r: cp.norm2(r), "weights": np.ones(60)}, "weights have no meaning"),
+        ({"loss": lambda r: "no"}, "Return a CVXPY expression"),
+        ({"constraints": lambda m: True}, "Return CVXPY constraints"),
+        ({"constraints": lambda m: m["price"] <= 1}, "no column 'price'"),
+        ({"loss": lf.L1}, r"Call it: L1\("),
+        ({"loss": "huber"}, "not a loss"),
+        ({"penalty": lf.L1()}, "not a penalty"),
+        ({"penalty": lf.Lasso([1, 2])}, "one a coefficient"),
+        ({"solver": "nonesuch"}, "not installed"),
+        ({"tol": 0}, "tol"),
+        ({"time_limit": -1}, "time_limit"),
+        ({"solver_options": {"max_iter": 1}}, "Name the CVXPY solver"),
+        ({"solver": "clarabel", "solver_options": {"nonesuch": 1}}, "refused solver_options"),
+        (
+            {"solver": "osqp", "constraints": lambda m: cp.norm2(m.coef) <= 1},
+            "osqp cannot take the constraint.*clarabel",
+        ),
+        (
+            {"solver": "highs", "penalty": lf.GroupLasso(1, [[0, 1]])},
+            "highs cannot take the penalty GroupLasso.*scs",
+        ),
+        ({"solver": "osqp", "loss": lf.LogCosh(1), "reduce": False}, "osqp cannot take the loss LogCosh"),
+    ],
+)
+def test_bad_models_are_refused_with_the_cause(terms, named):
+    with pytest.raises(lf.InputError, match=named):
+        lf.fit(X, y, **terms)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lf.Huber(0), lambda: lf.Huber(np.nan), lambda: lf.Quantile(1), lambda: lf.Expectile(0),
+        lambda: lf.EpsilonInsensitive(-1), lambda: lf.LogCosh(0), lambda: lf.SmoothLInf(np.inf), lambda: lf.Ridge(-1),
+        lambda: lf.Lasso([1, np.nan]), lambda: lf.TotalVariation("1"), lambda: lf.GroupLasso(1, 3),
+        lambda: lf.Bounds(np.nan), lambda: -1 * lf.L1(), lambda: lf.Huber() + lf.L1(), lambda: lf.Model(intercept=2),
+    ],
+)  # fmt: skip
+def test_parameters_out_of_range(make):
+    with pytest.raises(lf.InputError):
+        make()
+
+
+@given(
+    st.sampled_from(list(LOSSES)),
+    st.sampled_from([60, 4000]),
+    st.integers(0, 999),
+    st.floats(-4, 0),
+    st.booleans(),
+)
+def test_the_certificate_rejects_a_perturbed_answer(loss, n, seed, size, outlier):
+    """With the polish out of the way, a backend's answer is spoilt and passed off as exact."""
+    X, y = make_data(n, seed=seed)
+    y[0] = 1e15 if outlier and loss in ("l1", "huber", "quantile", "epsilon", "logcosh") else y[0]
+    model, honest = lf.Model(LOSSES[loss], lf.Ridge(1.0), lf.Bounds(upper=1.5)), backends._polished
+    truth = model.fit(X, y)
+
+    def spoil(request, raw, effort):
+        answer = honest(request, raw, effort)
+        return answer if answer.z is None else answer._replace(z=answer.z + 10**size, error=0.0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "_polished", spoil)
+        try:
+            fit = model.fit(X, y, solver="native")
+        except lf.NotConverged as error:
+            assert error.fit.status == "not_converged" and max(error.fit.gap, error.fit.violation) > 1e-7
+        else:  # later rounds are posed on a finer scale, where the same lie is small
+            np.testing.assert_allclose(fit.coef, truth.coef, atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", CORE_LOSSES)
+@pytest.mark.parametrize("status", ["optimal", "infeasible", "unbounded"])
+def test_a_backend_that_lies(loss, status, monkeypatch):
+    truth = lf.fit(X, y, CORE_LOSSES[loss])
+
+    def liar(request):
+        return Answer(np.ones(len(request.program.c)) if status == "optimal" else None, request.u, status)
+
+    monkeypatch.setitem(backends.BACKENDS, "native", liar)
+    assert lf.fit(X, y, CORE_LOSSES[loss]).objective == pytest.approx(truth.objective, rel=1e-12)
+    monkeypatch.setattr(backends, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
+    with pytest.raises(lf.NotConverged):
+        lf.fit(X, y, CORE_LOSSES[loss], solver="native")
+
+
+@pytest.mark.parametrize(
+    "solver, option", [("clarabel", "max_iter"), ("osqp", "max_iter"), ("scs", "max_iters")]
+)
+def test_a_solver_stopped_early_raises_quietly_and_its_options_do_not_stick(solver, option, capfd):
+    model = lf.Model(lf.L1())
+    with pytest.raises(lf.NotConverged, match=solver):
+        model.fit(X, y, solver=solver, solver_options={option: 1})
+    assert model.fit(X, y, solver=solver).status == "optimal"
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("solver", ["auto", *SOLVERS])
+@pytest.mark.parametrize("loss", [lf.L1(), lf.Huber()])
+def test_a_time_limit_returns_the_best_point(solver, loss):
+    X, y = make_data(20_000)
+    fit = lf.fit(X, y, loss, solver=solver, time_limit=1e-6)
+    assert fit.status == "time_limit" and fit.gap > 1e-7
+    assert fit.objective == pytest.approx(cp.sum(fit.loss(cp.Constant(y - fit.predict(X)))).value)
+
+
+def test_ctrl_c_reaches_a_fit_inside_compiled_code(monkeypatch):
+    release = threading.Event()
+
+    def endless(*args):
+        _thread.interrupt_main()
+        release.wait(20)
+
+    monkeypatch.setattr("cvxpy.reductions.solvers.solving_chain.SolvingChain.solve_via_data", endless)
+    with pytest.raises(KeyboardInterrupt):
+        lf.fit(X, y, solver="clarabel")
+    release.set()
+
+
+def test_too_large_a_problem_is_refused_with_its_size():
+    wide = sparse.eye_array(100_000, format="csr")
+    with pytest.raises(lf.InputError, match=r"would need about [\d,.]+ GB"):
+        lf.fit(wide, np.ones(100_000), lf.L1(), lf.TotalVariation(1.0))
+    tall = np.broadcast_to(np.arange(2e6)[:, None], (2_000_000, 40))
+    with pytest.raises(lf.InputError, match="all rows to CVXPY would need"):
+        replace(lf.Model(), loss=lambda r: cp.abs(cp.cumsum(r))).fit(tall, np.ones(2_000_000))

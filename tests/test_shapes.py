@@ -1,0 +1,81 @@
+"""Wide and sparse problems, and the memory of tall ones."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy import sparse
+from support import assert_solves, by_cvxpy, make_data, theta
+
+import lossform as lf
+
+GROUPS = np.arange(400) // 4
+
+
+def wide_data():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(50, 400)) + 3
+    return X, X[:, :6] @ [3, -3, 2, -2, 2, 1] + rng.standard_t(3, 50)
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.Huber(1.0), lf.L1(), 30 * lf.LInf(), lf.LogCosh(1.0)])
+@pytest.mark.parametrize(
+    "penalty, constraints",
+    [
+        (lf.Lasso(10.0), None),
+        (lf.Lasso(np.arange(400) % 199 / 8) + lf.Ridge(2.0), None),
+        (lf.GroupLasso(15.0, GROUPS), None),
+        (lf.GroupLasso(8.0, GROUPS) + 2 * lf.Lasso(2.0), lf.Bounds(0)),
+        (lf.Lasso(10.0), lf.Bounds({9: 0.5, 1: 0}, 1)),
+        (lf.Ridge(np.linspace(50, 500, 400)), None),
+    ],
+)
+def test_wide_problems(loss, penalty, constraints):
+    (X, y), weights = wide_data(), np.arange(50) % 3
+    model = lf.Model(loss, penalty, constraints)
+    fit = model.fit(X, y, weights=weights)
+    assert_solves(fit, by_cvxpy(model, X, y, weights))
+    assert isinstance(penalty, lf.Ridge) or np.count_nonzero(fit.coef) < 200
+
+
+def test_wide_lasso_at_hubers_own_scale_and_beyond_the_last_knot():
+    X, y = wide_data()
+    fit = lf.fit(X, y, penalty=lf.Lasso(25.0))
+    assert fit.loss.delta == pytest.approx(1.345 * np.median(np.abs(fit.residuals)) / 0.67449, rel=1e-6)
+    assert_solves(fit, by_cvxpy(lf.Model(fit.loss, lf.Lasso(25.0)), X, y))
+    assert not lf.fit(X, y, lf.L1(), lf.Lasso(1e4)).coef.any()
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.Huber(), lf.L1(), lf.LInf()])
+@pytest.mark.parametrize("penalty", [None, lf.Lasso(2.0)])
+def test_sparse_equals_dense(loss, penalty):
+    rng, n = np.random.default_rng(0), 20_000
+    columns = [
+        sparse.random_array((n, 20 if penalty is None else 160), density=0.02, rng=rng),
+        np.eye(3)[np.arange(n) % 3],
+        1.7e9 + np.arange(n)[:, None],
+    ]
+    X = sparse.hstack([sparse.csr_array(part) for part in columns], format="csc")
+    y = X[:, :5] @ np.arange(5) + np.arange(n) / n + rng.standard_t(3, n)
+    fit, expected = lf.fit(X, y, loss, penalty), lf.fit(X.toarray(), y, loss, penalty)
+    assert fit.objective == pytest.approx(expected.objective, rel=1e-6 if loss == lf.Huber() else 1e-9)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    result = work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak, result
+
+
+def test_sparse_data_is_never_made_dense():
+    X = sparse.random_array((200_000, 200), density=0.01, format="csr", rng=np.random.default_rng(0))
+    peak, fit = peak_bytes(lambda: lf.fit(X, X @ np.ones(200) + make_data(200_000, 1)[1], lf.L1()))
+    assert peak < 8 * 200_000 * 200 / 3 and abs(np.median(theta(fit)) - 1) < 0.2
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.Huber(), lf.L1(), lf.LInf()])
+def test_a_tall_fit_needs_less_than_half_of_x(loss):
+    X, y = make_data(400_000, 20)
+    assert peak_bytes(lambda: lf.fit(X, y, loss))[0] < X.nbytes / 2

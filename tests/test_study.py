@@ -1,0 +1,195 @@
+"""The workbench."""
+
+import cvxpy as cp
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from sklearn.model_selection import GroupKFold, KFold
+from support import SOLVERS, make_data, real_data
+
+import lossform as lf
+
+
+def test_compare_measures_each_solver_before_the_polish():
+    table = lf.compare(lf.Model(lf.L1()), *make_data(200), reduce="both")
+    frame = table.to_pandas().set_index(["solver", "reduced"])
+    assert set(SOLVERS) <= set(table["solver"]) and set(table["status"]) == {"optimal"}
+    assert (frame.excess < 1e-12).all() and (frame.gap < 1e-7).all() and (frame.solve_seconds > 0).all()
+    assert (
+        frame.own_gap["osqp", False] > 1e3 * frame.gap["osqp", False] and frame.iterations["osqp", False] > 50
+    )
+
+
+def test_a_solver_that_fails_is_a_row():
+    solvers = {"<ok>": "clarabel", "short": ("scs", {"max_iters": 2}), "osqp": {}, "absent": "nonesuch"}
+    table = lf.compare(lf.Model(constraints=lambda m: cp.norm2(m.coef) <= 1), *make_data(), solvers)
+    assert table["status"].tolist() == ["optimal", "not_converged", "failed", "failed"]
+    assert "osqp cannot take" in repr(table) and "&lt;ok&gt;" in table._repr_html_()
+    assert set(lf.compare(lf.Model(lf.L1()), *make_data(), time_limit=1e-9)["status"]) == {"time_limit"}
+
+
+def test_compare_formulations():
+    X, y = make_data(300)
+    table = lf.compare(
+        {"squares": lf.Model(lf.L2()), "huber": lf.Model()}, pd.DataFrame(X, columns=["error", *"bcd"]), y
+    )
+    assert table["error"][1] < table["error"][0] and table["coef error"][1] == pytest.approx(
+        lf.fit(X, y).coef[0]
+    )
+
+
+@pytest.mark.parametrize("n", [100, 30_000])
+@pytest.mark.parametrize(
+    "make, column",
+    [
+        (lambda v, n: lf.Model(lf.Huber(4 * v)), "Huber.delta"),
+        (lambda v, n: lf.Model(lf.Quantile(v)), "Quantile.tau"),
+        (lambda v, n: lf.Model(lf.L2(), lf.Lasso(3 * n * v)), "Lasso.alpha"),
+        (lambda v, n: lf.Model(lf.Huber(), lf.Ridge(n * v)), "Ridge.alpha"),
+        (lambda v, n: lf.Model(lf.SmoothLInf(v**4)), "SmoothLInf.temperature"),
+        (lambda v, n: lf.Model(lf.L1(), constraints=lambda m: cp.norm2(m.coef) <= v), "model"),
+    ],
+)
+def test_a_path_equals_cold_fits(n, make, column):
+    X, y = make_data(n)
+    models = [make(value, n) for value in np.linspace(0.9, 0.1, 7)]
+    found = lf.path(models, X, y)
+    assert found.columns[0] == column and found.predict(X[:3]).shape == (3, 7)
+    np.testing.assert_allclose(found.coef, [model.fit(X, y).coef for model in models], atol=2e-6)
+
+
+def test_tune_scores_all_candidates_alike_with_rescaled_penalties():
+    X, y = make_data(100)
+    models = [
+        lf.Model(lf.Huber(delta), lf.Ridge(alpha))
+        for delta, alpha in ((1e-3, 1.0), (1.0, 1.0), (100.0, 30.0))
+    ]
+    found = lf.tune(models, X, y, KFold(4))
+    for i, model in enumerate(models):
+        for j, (train, test) in enumerate(KFold(4).split(X)):
+            fit = lf.fit(X[train], y[train], model.loss, 0.75 * model.penalty)
+            assert found.errors[i, j] == pytest.approx(
+                np.sort(np.abs(y[test] - fit.predict(X[test])))[:20].mean()
+            )
+    assert found.model is models[1] and found.fit.objective == pytest.approx(models[1].fit(X, y).objective)
+    assert (
+        lf.tune(models, X, y, GroupKFold(3), groups=np.arange(100) // 10, weights=np.arange(100) % 3).best
+        == 1
+    )
+    for bad in ({"folds": 1}, {"folds": 101}, {"groups": y}):
+        with pytest.raises(lf.InputError):
+            lf.tune(models, X, y, **bad)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_quantiles_do_not_cross(offset):
+    X, y = make_data(80)
+    X, taus = X + offset, [0.6, 0.4, 0.5, 0.45, 0.55]
+    free = np.column_stack(
+        [
+            lf.fit(X, y, lf.Quantile(tau), lf.Lasso(0.1), lf.Bounds(upper=1.8)).predict(X)
+            for tau in sorted(taus)
+        ]
+    )
+    found = lf.quantiles(X, y, taus, lf.Lasso(0.1), lf.Bounds(upper=1.8))
+    assert np.diff(free).min() < -0.01 and np.diff(found.predict(X)[:, np.argsort(taus)]).min() > -1e-8
+    floor = found.fits[4].predict(X)
+    expected = lf.fit(
+        X, y, lf.Quantile(0.6), lf.Lasso(0.1), [lf.Bounds(upper=1.8), lambda m: m.predict(X) >= floor]
+    )
+    assert found.fits[0].objective == pytest.approx(expected.objective) and len(found.fits[0].duals) == 1
+
+
+def test_sandwich_errors_match_statsmodels_and_quantreg():
+    X, y = make_data(2000)
+    X[:, 0] += 1e4
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC1", use_t=True)
+    found = lf.intervals(lf.Model(lf.L2()), X, y, 0.9)
+    np.testing.assert_allclose([found.intercept, *found.coef], expected.conf_int(0.1), rtol=1e-6)
+    np.testing.assert_allclose(
+        found.band(X[:5]), expected.get_prediction(sm.add_constant(X)[:5]).conf_int(alpha=0.1), rtol=1e-6
+    )
+    X[:, 0] -= 1e4
+    np.testing.assert_allclose(
+        lf.intervals(lf.Model(), X, y).se, sm.RLM(y, sm.add_constant(X)).fit().bse[1:], rtol=0.1
+    )
+    np.testing.assert_allclose(
+        lf.intervals(lf.Model(lf.L1()), X, y).se, sm.QuantReg(y, sm.add_constant(X)).fit().bse[1:], rtol=0.15
+    )
+    # summary.rq gives 0.0283 with se="nid", and 0.0373 with se="ker".
+    assert 0.0283 * 0.9 < lf.intervals(lf.Model(lf.Quantile(0.5)), *real_data("engel")).se[0] < 0.0373 * 1.1
+
+
+def test_interval_weights_are_repeat_counts():
+    X, y = make_data(200)
+    weights = np.arange(200) % 3
+    weighted, repeated = (
+        lf.intervals(lf.Model(), X, y, weights=weights),
+        lf.intervals(lf.Model(), X.repeat(weights, 0), y.repeat(weights)),
+    )
+    np.testing.assert_allclose(weighted.coef, repeated.coef, rtol=1e-6)
+
+
+def test_the_bootstrap_is_seeded_and_sees_clusters():
+    X, y = make_data(60, 2)
+    X, y, cluster = X.repeat(4, axis=0), y.repeat(4), np.arange(240) // 4
+    model = lf.Model(lf.L2())
+    rows, again = (lf.intervals(model, X, y, method="bootstrap", draws=300) for _ in range(2))
+    np.testing.assert_array_equal(rows.coef, again.coef)
+    np.testing.assert_allclose(rows.se, lf.intervals(model, X, y).se, rtol=0.15)
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": cluster}).bse[1:]
+    np.testing.assert_allclose(lf.intervals(model, X, y, cluster=cluster, draws=300).se, expected, rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    "model, invalid",
+    [
+        (lf.Model(lf.LInf()), [1, 1, 1, 1]),
+        (lf.Model(lf.L2(), constraints=lambda m: m.residuals <= 0), [1, 1, 1, 1]),
+        (lf.Model(lf.L2(), constraints=lf.Bounds(upper=1.5)), [1, 0, 0, 0]),
+        (lf.Model(lf.L1(), lf.Lasso([0, 0, 50, 0])), [0, 0, 1, 0]),
+        (lf.Model(lf.L2(), constraints=lambda m: m[3] == -1), [0, 0, 0, 1]),
+        (lf.Model(lf.L2(), constraints=lf.Bounds(-9, 9)), [0, 0, 0, 0]),
+    ],
+)
+def test_no_number_where_no_method_is_valid(model, invalid):
+    X, y = make_data(200)
+    found = lf.intervals(model, X, y, draws=30)
+    assert np.isnan(found.se).tolist() == np.isnan(found.coef[:, 0]).tolist() == invalid
+    assert ("No interval" in repr(found)) == any(invalid)
+
+
+def test_no_interval_for_what_the_data_cannot_identify():
+    X, y = make_data(200, 2)
+    X = np.column_stack([X, 2 * X[:, 1]])
+    found = lf.intervals(lf.Model(lf.L2()), X, y)
+    assert np.isnan(found.se).tolist() == [False, True, True]
+    assert np.isnan(found.band([X[0], [0, 1, 0]])[:, 0]).tolist() == [False, True]
+
+
+def test_plots_draw_on_the_given_axes_and_keep_names_as_text():
+    X, y = make_data(200, 2)
+    X = pd.DataFrame(X, columns=["$\\oops{$", "_hidden"])
+    fit, models = lf.fit(X, y), [lf.Model(lf.Huber(delta)) for delta in (0.1, 1.0, 10.0)]
+    drawings = [
+        lambda ax: lf.plot.losses([lf.Huber(), lf.LInf(), lambda r: r**4], ax=ax),
+        lambda ax: lf.plot.fit({"a": fit, "b": lf.lts(X, y)}, X, y, ax=ax),
+        lambda ax: lf.plot.fit(lf.quantiles(X, y, [0.2, 0.8]), X, y, "_hidden", ax=ax),
+        lambda ax: lf.plot.residuals(fit, y, ax=ax),
+        lambda ax: lf.plot.quantile_plot(fit, ax=ax),
+        lambda ax: lf.plot.tuning(lf.tune(models, X, y), ax=ax),
+        lambda ax: lf.plot.comparison(lf.compare(models[0], X, y), ax=ax),
+        lambda ax: lf.plot.comparison(lf.compare(dict(enumerate(models)), X, y), ax=ax),
+        lambda ax: lf.plot.path(lf.path(models, X, y), ax=ax),
+    ]
+    figure, axes = plt.subplots(3, 3)
+    for draw, ax in zip(drawings, axes.flat, strict=True):
+        assert draw(ax) is ax and ax.has_data()
+    figure.canvas.draw()
+    assert len(axes[2, 2].get_legend().get_texts()) == 2
+    assert len(axes[1, 0].collections[1].get_offsets()) == np.count_nonzero(
+        np.abs(fit.residuals) > 2.5 * fit.loss.delta / 1.345
+    )
+    plt.close(figure)
