@@ -63,21 +63,9 @@ def tame_data(rng):
         X[:, :3] = np.eye(3)[rng.integers(3, size=n)]
     if chance(0.1) and p > 1:
         X[:, -1] = X[:, 0] - (p > 2) * X[:, 1]
-    y = (
-        X @ (np.round(rng.normal(size=p) * 8) / 8)
-        + 1
-        + chance(0.9) * np.round(rng.standard_t(3, n) * 256) / 256
-    )
-    y = (
-        np.round(y)
-        if chance(0.15)
-        else np.full(n, 3.0)
-        if chance(0.04)
-        else y * (rng.random(n) > 0.6 * chance(0.08))
-    )
-    rows = (
-        rng.integers(max(n // 4, 1), size=n) if chance(0.1) else y.argsort() if chance(0.1) else np.arange(n)
-    )
+    y = X @ (np.round(rng.normal(size=p) * 8) / 8) + 1 + chance(0.9) * np.round(rng.standard_t(3, n) * 256) / 256
+    y = np.round(y) if chance(0.15) else np.full(n, 3.0) if chance(0.04) else y * (rng.random(n) > 0.6 * chance(0.08))
+    rows = rng.integers(max(n // 4, 1), size=n) if chance(0.1) else y.argsort() if chance(0.1) else np.arange(n)
     w = (
         rng.integers(0, 4, n).astype(float)
         if chance(0.25)
@@ -135,9 +123,7 @@ class Problem:
         ridge, lasso = cp.sum_squares(b) / 2, cp.norm1(b)
         return (
             self.alpha
-            * {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}[
-                self.penalty
-            ]
+            * {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}[self.penalty]
         )
 
     def rules(self, b, first_prediction, r):
@@ -153,17 +139,13 @@ class Problem:
         }[self.constraint]()
 
     def total(self, r, w, s):
-        loss = LOSSES[self.loss][1] or (
-            lambda r, s: cp.huber(r, s * self.delta) / 2 if self.delta else cp.abs(r)
-        )
+        loss = LOSSES[self.loss][1] or (lambda r, s: cp.huber(r, s * self.delta) / 2 if self.delta else cp.abs(r))
         return cp.max(cp.multiply(w, cp.abs(r))) if self.loss == "linf" else w @ loss(r, s)
 
     def tame(self, coef, intercept):
         """The objective and constraints in tame units."""
         r, b = self.y - self.X @ coef - intercept, cp.multiply(self.factors * self.s / self.units, coef)
-        return self.total(r, self.w, 1.0) + self.cost(b), self.rules(
-            b, self.X[0] @ coef + intercept, r[self.w > 0]
-        )
+        return self.total(r, self.w, 1.0) + self.cost(b), self.rules(b, self.X[0] @ coef + intercept, r[self.w > 0])
 
     @property
     def cost_unit(self):
@@ -182,13 +164,9 @@ class Problem:
             "simplex": [lf.Bounds(0), lf.Linear(f, 1, 1)],
         }.get(
             self.constraint,
-            lambda m: self.rules(
-                cp.multiply(f, m.coef), m.predict(X[:1]) / self.s - self.y_offset, m.residuals
-            ),
+            lambda m: self.rules(cp.multiply(f, m.coef), m.predict(X[:1]) / self.s - self.y_offset, m.residuals),
         )
-        fit = lf.fit(
-            X, y, LOSSES[self.loss][0](self.s), penalty, constraints, self.intercept, weights=w, solver=solver
-        )
+        fit = lf.fit(X, y, LOSSES[self.loss][0](self.s), penalty, constraints, self.intercept, weights=w, solver=solver)
         if self.loss == "auto huber":
             self.delta = getattr(fit.loss, "delta", 0.0) / self.s
             self.alpha *= 1.0 if self.delta else self.s  # the L1 fit grows as s, and keeps the penalty
@@ -196,9 +174,7 @@ class Problem:
             middle = sizes[order][
                 np.searchsorted(self.w[order].cumsum(), self.w.sum() / 2 * np.array([1 - 1e-12, 1 + 1e-12]))
             ]
-            if self.delta and not np.isclose(
-                self.delta, 1.345 * middle.mean() / 0.67449, rtol=1e-5, atol=1e-11
-            ):
+            if self.delta and not np.isclose(self.delta, 1.345 * middle.mean() / 0.67449, rtol=1e-5, atol=1e-11):
                 return fit.coef * np.nan, np.nan
         return fit.coef, fit.intercept
 
@@ -264,10 +240,7 @@ class Problem:
                 and value < best[0]
                 and (
                     not self.as_given
-                    or all(
-                        np.max(rule.violation()) < 1e-9 * (self.constraint != "monotone") + 1e-300
-                        for rule in rules
-                    )
+                    or all(np.max(rule.violation()) < 1e-9 * (self.constraint != "monotone") + 1e-300 for rule in rules)
                 )
             ):
                 best = value, point
@@ -275,17 +248,12 @@ class Problem:
 
     def judge(self, answer, reference):
         best, point = reference
-        if (
-            point is None
-            or (self.y - self.X @ point[0] - point[1])[self.far_y != self.y].min(initial=99) < 99
-        ):
+        if point is None or (self.y - self.X @ point[0] - point[1])[self.far_y != self.y].min(initial=99) < 99:
             return "no reference"  # or the outlier is not clear of the fit, so its size matters
         if not np.isfinite(answer[0]).all():
             return "wrong"
         coef = answer[0] * self.units / self.s
-        intercept = float(
-            np.longdouble(answer[1]) / self.s - self.y_offset + self.offsets.astype(np.longdouble) @ coef
-        )
+        intercept = float(np.longdouble(answer[1]) / self.s - self.y_offset + self.offsets.astype(np.longdouble) @ coef)
         value, feasible = self.measure(coef, intercept)
         noise = (
             10
@@ -293,9 +261,7 @@ class Problem:
             * self.w.sum()
             * (1 + np.abs(self.y - self.X @ point[0] - point[1]).clip(max=1e9).mean())
         )
-        outlier = (
-            0.4 * 4096 * self.w[self.far_y != self.y].sum()
-        )  # leave most of its constant out of the tolerance
+        outlier = 0.4 * 4096 * self.w[self.far_y != self.y].sum()  # leave most of its constant out of the tolerance
         return "right" if feasible and value <= best + 1e-6 * abs(best - outlier) + noise + 1e-9 else "wrong"
 
 
@@ -324,12 +290,8 @@ def trial(seed, solver="auto"):
 if __name__ == "__main__":
     count, first = [*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :]]
     with Pool() as pool:
-        results = list(
-            tqdm(pool.imap_unordered(trial, range(first, first + count), 10), total=count, disable=None)
-        )
+        results = list(tqdm(pool.imap_unordered(trial, range(first, first + count), 10), total=count, disable=None))
     print('| | Right | Wrong, called "optimal" | Failed | No reference |\n|---|---|---|---|---|')
     for name in ("lossform", "CVXPY"):
         tally = Counter(verdicts[name] for verdicts in results)
-        print(
-            f"| {name} | {' | '.join(f'{tally[key]:,}' for key in ('right', 'wrong', 'failed', 'no reference'))} |"
-        )
+        print(f"| {name} | {' | '.join(f'{tally[key]:,}' for key in ('right', 'wrong', 'failed', 'no reference'))} |")

@@ -35,9 +35,7 @@ def at_own_delta(X, y, found):
 def core():
     for n in (100_000, 1_000_000):
         yield case("L1", (n, 20), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")}, 10)
-        yield case(
-            "Quantile(0.9)", (n, 20), lf.Model(lf.Quantile(0.9)), {"pfn": peers.quantreg(0.9, "pfn")}, 10
-        )
+        yield case("Quantile(0.9)", (n, 20), lf.Model(lf.Quantile(0.9)), {"pfn": peers.quantreg(0.9, "pfn")}, 10)
         yield case("Huber(1.345)", (n, 20), lf.Model(lf.Huber(DELTA)), HUBER_PEERS, 10)
         automatic = case("Huber()", (n, 20), lf.Model(), {"HuberRegressor": peers.sklearn_huber}, 10)
         automatic.score = at_own_delta
@@ -53,9 +51,7 @@ def core():
     rival = peers.by_hand(lambda r: cp.huber(r, DELTA), ordered_ball)
     yield case("Huber, norm ball and ordering", (20_000, 20), model, {"CVXPY": rival}, 100)
     rival = peers.by_hand(cp.abs, lambda coef: [coef >= 0, cp.sum(coef) == 1])
-    yield case(
-        "L1 on the simplex", (20_000, 20), lf.Model(lf.L1(), constraints=lf.Simplex()), {"CVXPY": rival}, 100
-    )
+    yield case("L1 on the simplex", (20_000, 20), lf.Model(lf.L1(), constraints=lf.Simplex()), {"CVXPY": rival}, 100)
 
 
 def shapes():
@@ -64,9 +60,7 @@ def shapes():
         ("pos(abs(r) − 0.5)", lambda r: cp.pos(cp.abs(r) - 0.5), 50),
     ]
     for name, loss, target in own:
-        yield case(
-            f"{name} as a lambda", (20_000, 20), lf.Model(loss), {"CVXPY": peers.by_hand(loss)}, target
-        )
+        yield case(f"{name} as a lambda", (20_000, 20), lf.Model(loss), {"CVXPY": peers.by_hand(loss)}, target)
     A = np.random.default_rng(0).normal(size=(10, 20))
     for name, limits in (("", None), (" and 10 constraints", A)):
         model = lf.Model(
@@ -109,9 +103,7 @@ def memory():
     from scipy import sparse
 
     rng = np.random.default_rng(0)
-    S = sparse.random_array(
-        (1_000_000, 1000), density=0.01, format="csr", rng=rng, data_sampler=rng.standard_normal
-    )
+    S = sparse.random_array((1_000_000, 1000), density=0.01, format="csr", rng=rng, data_sampler=rng.standard_normal)
     data = {
         "1,000,000 × 20": make_data(1_000_000, 20),
         "1,000,000 × 1,000 at 1%": (S, S @ rng.normal(size=1000) + rng.standard_t(3, 1_000_000)),

@@ -96,26 +96,17 @@ def show(seconds):
 
 def print_table(cases, only=""):
     """lossform runs at default settings. Each peer gets the better of one BLAS thread and the default."""
-    print(
-        "| Problem | lossform | Peers | Ratio | Target | Score vs fastest peer |\n|---|---|---|---|---|---|"
-    )
+    print("| Problem | lossform | Peers | Ratio | Target | Score vs fastest peer |\n|---|---|---|---|---|---|")
     for case in cases:
         if only not in case.name:
             continue
         X, y = case.data()
         seconds, result = isolated(lambda case=case, X=X, y=y: case.ours(X, y))
-        runs = {
-            name: isolated(lambda peer=peer, X=X, y=y: peer(X, y), (1, None))
-            for name, peer in case.peers.items()
-        }
+        runs = {name: isolated(lambda peer=peer, X=X, y=y: peer(X, y), (1, None)) for name, peer in case.peers.items()}
         best, theirs = min(runs.values(), key=lambda run: run[0])
-        peers = ", ".join(
-            f"{name} {show(time) if time < np.inf else why}" for name, (time, why) in runs.items()
-        )
+        peers = ", ".join(f"{name} {show(time) if time < np.inf else why}" for name, (time, why) in runs.items())
         if max(seconds, best) == np.inf:
-            print(
-                f"| {case.name} | {show(seconds) if seconds < np.inf else result} | {peers} | | {case.target:g}× | |"
-            )
+            print(f"| {case.name} | {show(seconds) if seconds < np.inf else result} | {peers} | | {case.target:g}× | |")
             continue
         ours, theirs = case.score(X, y, result), case.score(X, y, theirs)
         excess = (ours - theirs) / abs(theirs)

@@ -76,9 +76,7 @@ def lstsq(X, y):
 def linprog_minimax(X, y):
     Z, ones = np.column_stack([np.ones(len(y)), X]), np.ones((len(y), 1))
     cost = np.append(np.zeros(Z.shape[1]), 1.0)
-    return optimize.linprog(
-        cost, np.block([[Z, -ones], [-Z, -ones]]), np.append(y, -y), bounds=(None, None)
-    ).x[:-1]
+    return optimize.linprog(cost, np.block([[Z, -ones], [-Z, -ones]]), np.append(y, -y), bounds=(None, None)).x[:-1]
 
 
 def rehline_quantile(tau, alpha, A=None):

@@ -41,9 +41,7 @@ def combinatorial():
         return np.count_nonzero(np.abs(residuals(X, y, found)) > 3)
 
     def sklearn_ransac(X, y):
-        peer = linear_model.RANSACRegressor(
-            residual_threshold=3, max_trials=1000, stop_probability=1, random_state=0
-        )
+        peer = linear_model.RANSACRegressor(residual_threshold=3, max_trials=1000, stop_probability=1, random_state=0)
         return theta(peer.fit(X, y).estimator_)
 
     def ours(model):

@@ -14,9 +14,7 @@ from lossform.sklearn import Regressor
 
 
 def paths():
-    print(
-        "| 50-step path | Size | Path | 50 cold fits | Cost in cold fits (target 15) |\n|---|---|---|---|---|"
-    )
+    print("| 50-step path | Size | Path | 50 cold fits | Cost in cold fits (target 15) |\n|---|---|---|---|---|")
     for shape in ((2000, 10), (100_000, 20), (1_000_000, 20)):
         X, y = make_data(*shape)
         alphas = len(y) * np.geomspace(0.3, 1e-3, 50)
@@ -90,9 +88,7 @@ def coverage(repeats=400):
         for n, errors in ((100, "even"), (400, "uneven"))
     ]
     settings += [(lf.Quantile(0.8), 400, "even", {}), (lf.LogCosh(1.0), 100, "even", {})]
-    settings += [
-        (loss, 100, "even", {"method": "bootstrap", "draws": 200}) for loss in (lf.Huber(1.345), lf.L1())
-    ]
+    settings += [(loss, 100, "even", {"method": "bootstrap", "draws": 200}) for loss in (lf.Huber(1.345), lf.L1())]
     settings += [(lf.Huber(1.345), 300, "30 clusters", {"cluster": np.arange(300) // 10, "draws": 200})]
     for loss, n, errors, options in settings:
         rng, hits = np.random.default_rng(0), []

@@ -79,9 +79,9 @@ class Model:
     def __repr__(self) -> str:
         loss, penalty, constraints, intercept = self.terms
         shown = [repr(loss)] + [f"penalty={penalty!r}"] * (penalty is not None)
-        shown += [
-            f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"
-        ] * bool(constraints)
+        shown += [f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"] * bool(
+            constraints
+        )
         return f"Model({', '.join(shown + ['intercept=False'] * (not intercept))})"
 
     def fit(
@@ -126,12 +126,8 @@ class Model:
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
         block = rows.whole
         residuals = {m.residuals.id: block.y - sparse.csr_array(block.X) @ m.coef - m.intercept}
-        constraints = [
-            _on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)
-        ]
-        cost, *constraints = (
-            with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints)
-        )
+        constraints = [_on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)]
+        cost, *constraints = (with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints))
         return Built(cp.Problem(cp.Minimize(cost), constraints), m.coef, m.intercept)
 
 
@@ -166,9 +162,7 @@ def read_settings(
     """Checked options. The time limit starts now."""
     name = str(solver).lower()
     if name != "auto" and name not in backends.installed():
-        raise InputError(
-            f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}."
-        )
+        raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")
     if solver_options is not None and not isinstance(solver_options, Mapping):
         raise InputError(f"solver_options is {solver_options!r}. Give a dict of the solver's own options.")
     if solver_options and name in ("auto", "native"):

@@ -28,17 +28,11 @@ def losses(losses: Any, span: float = 4.0, ax: Axes | None = None) -> Axes:
     """The shape of one loss, a list of them or a dict by label, for residuals from −span to span."""
     ax, r = _axes(ax), np.linspace(-span, span, 401)
     listed = losses if isinstance(losses, list | tuple | Mapping) else [losses]
-    named = (
-        listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
-    )
+    named = listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
     for label, given in named:
         loss = Loss.of(given).at_scale(NORMAL_MAD)  # Huber() is drawn for σ = 1
         values = loss(cp.Constant(r)).value
-        values = (
-            values
-            if np.shape(values) == r.shape
-            else [cp.sum(loss(cp.Constant([point]))).value for point in r]
-        )
+        values = values if np.shape(values) == r.shape else [cp.sum(loss(cp.Constant([point]))).value for point in r]
         ax.plot(r, values, label=_text(label))
     return _finish(ax, "residual", "loss")
 
@@ -58,11 +52,7 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
         first = fits.fits[len(fits) // 2]
     else:
         listed = [fits] if isinstance(fits, Fit) else fits
-        named = (
-            list(listed.items())
-            if isinstance(listed, Mapping)
-            else [(_label(one.loss), one) for one in listed]
-        )
+        named = list(listed.items()) if isinstance(listed, Mapping) else [(_label(one.loss), one) for one in listed]
         first = named[0][1]
     p = len(first.coef)
     X, j = dense(read_new(X, p, first.names)), column_number(column, p, first.names)
@@ -70,9 +60,7 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
     ends = np.tile(np.median(X, axis=0), (2, 1))
     ends[:, j] = X[:, j].min(), X[:, j].max()
     shown = first.predict(ends[:1]) + first.coef[j] * (X[:, j] - ends[0, j]) + r
-    _scatter(
-        ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r)
-    )
+    _scatter(ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r))
     for label, one in named:
         ax.plot(ends[:, j], one.predict(ends), label=_text(label))
     return _finish(
@@ -139,10 +127,7 @@ def comparison(table: Table, ax: Axes | None = None) -> Axes:
         bars = ax.barh(range(len(rows)), table["seconds"], color=colours, log=True)
         ax.bar_label(
             bars,
-            [
-                f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"]
-                for row in rows
-            ],
+            [f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"] for row in rows],
             padding=3,
             fontsize="small",
         )

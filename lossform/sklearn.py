@@ -33,9 +33,7 @@ class _Estimator(RegressorMixin, BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """Terms are immutable, so setting `loss__delta` replaces the loss."""
-        nested = {
-            key: params.pop(key) for key in list(params) if key.partition("__")[0] in TERMS and "__" in key
-        }
+        nested = {key: params.pop(key) for key in list(params) if key.partition("__")[0] in TERMS and "__" in key}
         super().set_params(**params)
         for key, value in nested.items():
             if key not in self.get_params():
@@ -65,9 +63,7 @@ class _Estimator(RegressorMixin, BaseEstimator):
         how = {name: getattr(self, name) for name in ("solver", "tol", "time_limit", *names)}
         if hasattr(self, "random_state"):
             state = self.random_state
-            how["seed"] = (
-                state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1)
-            )
+            how["seed"] = state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1)
         return how
 
     def predict(self, X: Any) -> Array:

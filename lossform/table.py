@@ -33,9 +33,7 @@ class Table:
         if key not in self._columns:
             raise InputError(f"The table has no column {key!r}. Use one of {self.columns}.")
         values = self._columns[key]
-        return np.array(
-            values, dtype=None if all(isinstance(v, int | float | np.number) for v in values) else object
-        )
+        return np.array(values, dtype=None if all(isinstance(v, int | float | np.number) for v in values) else object)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[i] for i in range(len(self)))
@@ -56,8 +54,7 @@ class Table:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         align = [
-            str.ljust if any(isinstance(v, str) for v in values) else str.rjust
-            for values in self._columns.values()
+            str.ljust if any(isinstance(v, str) for v in values) else str.rjust for values in self._columns.values()
         ]
         lines = [
             "  ".join(pad(cell, width) for cell, width, pad in zip(row, widths, align, strict=True)).rstrip()

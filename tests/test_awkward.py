@@ -96,17 +96,13 @@ def test_how_far_an_outlier_lies_does_not_matter(loss, n, solver):
 @pytest.mark.parametrize("loss", [lf.L1(), lf.Huber(1.0), lf.LogCosh(1.0), lf.EpsilonInsensitive(0.1)])
 def test_constant_y_with_one_outlier(loss):
     X, _ = make_data(100, 2)
-    near, far = (
-        lf.fit(X, np.where(np.arange(100) == 7, size, 0.0), loss, lf.Ridge(1.0)) for size in (200, 1e15)
-    )
+    near, far = (lf.fit(X, np.where(np.arange(100) == 7, size, 0.0), loss, lf.Ridge(1.0)) for size in (200, 1e15))
     np.testing.assert_allclose(theta(far), theta(near), atol=1e-7)
 
 
 def exact_least_squares(Z, y):
     rows = [[Fraction(value) for value in row] for row in np.column_stack([Z, y])]
-    system = [
-        [sum(row[i] * row[j] for row in rows) for j in range(Z.shape[1] + 1)] for i in range(Z.shape[1])
-    ]
+    system = [[sum(row[i] * row[j] for row in rows) for j in range(Z.shape[1] + 1)] for i in range(Z.shape[1])]
     for i in range(len(system)):
         pivot = [value / system[i][i] for value in system[i]]
         system = [
@@ -123,8 +119,7 @@ def test_least_squares_on_raw_polynomials_is_as_accurate_as_qr(n, degree):
     truth = exact_least_squares(Z, y)
     Q, R = np.linalg.qr(Z)
     errors = [
-        np.abs(found / truth - 1).max()
-        for found in (theta(lf.fit(Z[:, 1:], y, lf.L2())), np.linalg.solve(R, Q.T @ y))
+        np.abs(found / truth - 1).max() for found in (theta(lf.fit(Z[:, 1:], y, lf.L2())), np.linalg.solve(R, Q.T @ y))
     ]
     assert errors[0] <= 10 * errors[1]
 
@@ -144,9 +139,7 @@ def test_dependent_columns_are_named(loss, n):
     assert lf.fit(frame, y, CORE_LOSSES[loss], lf.Ridge(1.0)).unidentified == ()
 
 
-@pytest.mark.parametrize(
-    "loss", [*CORE_LOSSES.values(), lf.Huber(), lf.LogCosh(1.0), lambda r: cp.abs(r) ** 1.5]
-)
+@pytest.mark.parametrize("loss", [*CORE_LOSSES.values(), lf.Huber(), lf.LogCosh(1.0), lambda r: cp.abs(r) ** 1.5])
 @pytest.mark.parametrize("n, p", [(1, 1), (1, 3), (4, 9), (50, 3), (9000, 3), (20, 400)])
 def test_exact_fits(loss, n, p):
     X, _ = make_data(n, p)
@@ -159,9 +152,7 @@ def test_exact_fits(loss, n, p):
 @pytest.mark.parametrize("loss", [lf.L2(), lf.L1(), lf.Huber(), lf.Quantile(0.99)])
 def test_a_dummy_with_a_single_one_in_a_million_rows(loss):
     X, y = make_data(1_000_000, 1)
-    fit = lf.fit(
-        np.column_stack([X, np.arange(len(y)) == 123_456]), y + 500 * (np.arange(len(y)) == 123_456), loss
-    )
+    fit = lf.fit(np.column_stack([X, np.arange(len(y)) == 123_456]), y + 500 * (np.arange(len(y)) == 123_456), loss)
     assert abs(fit.residuals[123_456]) < 1e-6 and fit.unidentified == ()
 
 

@@ -61,9 +61,7 @@ def test_ransac_stops_as_told():
     X, y, _ = contaminated(400, 9, 0.9)
     with pytest.raises(lf.NotConverged, match="100,000 trials") as caught:
         lf.ransac(X, y, threshold=0.01)
-    assert (
-        caught.value.fit.confidence < 0.5 and lf.ransac(X, y, threshold=0.01, max_trials=50).confidence < 0.5
-    )
+    assert caught.value.fit.confidence < 0.5 and lf.ransac(X, y, threshold=0.01, max_trials=50).confidence < 0.5
 
 
 def two_lines():
@@ -74,9 +72,7 @@ def two_lines():
 
 
 @pytest.mark.parametrize("loss", [lf.L2(), lf.L1(), lf.Huber(), lf.LInf(), lambda r: cp.abs(r) ** 1.5])
-@pytest.mark.parametrize(
-    "constraints", [lf.Bounds(0), lambda m: cp.norm2(m.coef) <= 2, lambda m: m.predict([0]) <= 50]
-)
+@pytest.mark.parametrize("constraints", [lf.Bounds(0), lambda m: cp.norm2(m.coef) <= 2, lambda m: m.predict([0]) <= 50])
 def test_a_forbidden_line_loses_to_a_smaller_one(loss, constraints):
     x, y, rising = two_lines()
     fit = lf.ransac(x, y, lf.Model(loss, constraints=constraints), threshold=0.1)
@@ -168,9 +164,7 @@ def test_lts_and_mm_match_robustbase():
 @pytest.mark.parametrize("seed", range(5))
 def test_lts_finds_the_best_of_all_subsets(seed):
     X, y = make_data(11, 1, seed)
-    sums = [
-        np.polyfit(X[rows, 0], y[rows], 1, full=True)[1][0] for rows in map(list, combinations(range(11), 8))
-    ]
+    sums = [np.polyfit(X[rows, 0], y[rows], 1, full=True)[1][0] for rows in map(list, combinations(range(11), 8))]
     fit = lf.lts(X, y, keep=8)
     assert 2 * fit.objective == pytest.approx(min(sums)) and fit.weights.sum() == 8
 
@@ -190,8 +184,7 @@ def all_slopes(x, y):
 def test_theil_sen_equals_brute_force(n, seed, x_levels, y_levels, collinear):
     rng = np.random.default_rng(seed)
     x, y = (
-        rng.normal(size=n) if levels is None else rng.integers(levels, size=n) * 1.0
-        for levels in (x_levels, y_levels)
+        rng.normal(size=n) if levels is None else rng.integers(levels, size=n) * 1.0 for levels in (x_levels, y_levels)
     )
     x[0], y = x.max() + 1, np.where(rng.random(n) < 0.6 * collinear, x / 10, y)
     slopes, fit = all_slopes(x, y), lf.theil_sen(x, y)

@@ -23,9 +23,7 @@ MODELS = {
     "quantile": lf.Model(lf.Quantile(0.8), constraints=lf.Bounds(upper=1.5)),
     "linf": lf.Model(lf.LInf(), lf.Ridge(0.1)),
     "smooth_linf": lf.Model(lf.SmoothLInf(8.0)),
-    "own": lf.Model(
-        lambda r: cp.abs(r) ** 1.5, constraints=lambda m: [cp.norm2(m.coef) <= 2, m.residuals <= 30]
-    ),
+    "own": lf.Model(lambda r: cp.abs(r) ** 1.5, constraints=lambda m: [cp.norm2(m.coef) <= 2, m.residuals <= 30]),
 }
 
 
@@ -100,9 +98,7 @@ def test_parquet_with_unknown_sizes_stays_lazy(tmp_path):
     lazy, frame = lazy[lazy.a > -0.5], frame[frame.a > -0.5]
     fit, expected = (lf.fit(data[columns], data.y, lf.L1(), weights=data.w) for data in (lazy, frame))
     np.testing.assert_allclose(fit.coef[:3], expected.coef[:3], rtol=1e-9)
-    assert (
-        fit.names == tuple(columns) and isinstance(fit.residuals, da.Array) and fit.effort.kept_rows < N / 10
-    )
+    assert fit.names == tuple(columns) and isinstance(fit.residuals, da.Array) and fit.effort.kept_rows < N / 10
     np.testing.assert_allclose(fit.predict(lazy).compute(), fit.predict(frame))
 
 

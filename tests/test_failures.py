@@ -156,9 +156,7 @@ def test_a_backend_that_lies(loss, status, monkeypatch):
         lf.fit(X, y, CORE_LOSSES[loss], solver="native")
 
 
-@pytest.mark.parametrize(
-    "solver, option", [("clarabel", "max_iter"), ("osqp", "max_iter"), ("scs", "max_iters")]
-)
+@pytest.mark.parametrize("solver, option", [("clarabel", "max_iter"), ("osqp", "max_iter"), ("scs", "max_iters")])
 def test_a_solver_stopped_early_raises_quietly_and_its_options_do_not_stick(solver, option, capfd):
     model = lf.Model(lf.L1())
     with pytest.raises(lf.NotConverged, match=solver):

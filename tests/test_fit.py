@@ -34,9 +34,7 @@ def test_stackloss_matches_r(solver):
 def test_huber_finds_the_scale_that_iteration_from_least_squares_finds(n, kind):
     X, y = make_data(n, 2, seed=n)
     chance = np.random.default_rng(0).random(n)
-    y = {"plain": y, "mostly zero": (y + 6) * (chance > 0.55), "a third shifted": y + 20 * (chance < 0.3)}[
-        kind
-    ]
+    y = {"plain": y, "mostly zero": (y + 6) * (chance > 0.55), "a third shifted": y + 20 * (chance < 0.3)}[kind]
     expected = sm.RLM(y, sm.add_constant(X)).fit(maxiter=2000, tol=1e-12, conv="coefs")
     fit = lf.fit(X, y)
     np.testing.assert_allclose(theta(fit), expected.params, rtol=1e-4, atol=1e-5)

@@ -160,6 +160,4 @@ def test_memory_maps(tmp_path):
     X, y = make_data(100_000)
     np.save(tmp_path / "X.npy", X.astype(np.float32))
     fit = lf.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y, lf.L1())
-    np.testing.assert_allclose(
-        theta(fit), theta(lf.fit(X.astype(np.float32).astype(float), y, lf.L1())), rtol=1e-10
-    )
+    np.testing.assert_allclose(theta(fit), theta(lf.fit(X.astype(np.float32).astype(float), y, lf.L1())), rtol=1e-10)

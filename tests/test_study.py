@@ -17,9 +17,7 @@ def test_compare_measures_each_solver_before_the_polish():
     frame = table.to_pandas().set_index(["solver", "reduced"])
     assert set(SOLVERS) <= set(table["solver"]) and set(table["status"]) == {"optimal"}
     assert (frame.excess < 1e-12).all() and (frame.gap < 1e-7).all() and (frame.solve_seconds > 0).all()
-    assert (
-        frame.own_gap["osqp", False] > 1e3 * frame.gap["osqp", False] and frame.iterations["osqp", False] > 50
-    )
+    assert frame.own_gap["osqp", False] > 1e3 * frame.gap["osqp", False] and frame.iterations["osqp", False] > 50
 
 
 def test_a_solver_that_fails_is_a_row():
@@ -35,9 +33,7 @@ def test_compare_formulations():
     table = lf.compare(
         {"squares": lf.Model(lf.L2()), "huber": lf.Model()}, pd.DataFrame(X, columns=["error", *"bcd"]), y
     )
-    assert table["error"][1] < table["error"][0] and table["coef error"][1] == pytest.approx(
-        lf.fit(X, y).coef[0]
-    )
+    assert table["error"][1] < table["error"][0] and table["coef error"][1] == pytest.approx(lf.fit(X, y).coef[0])
 
 
 @pytest.mark.parametrize("n", [100, 30_000])
@@ -62,22 +58,14 @@ def test_a_path_equals_cold_fits(n, make, column):
 
 def test_tune_scores_all_candidates_alike_with_rescaled_penalties():
     X, y = make_data(100)
-    models = [
-        lf.Model(lf.Huber(delta), lf.Ridge(alpha))
-        for delta, alpha in ((1e-3, 1.0), (1.0, 1.0), (100.0, 30.0))
-    ]
+    models = [lf.Model(lf.Huber(delta), lf.Ridge(alpha)) for delta, alpha in ((1e-3, 1.0), (1.0, 1.0), (100.0, 30.0))]
     found = lf.tune(models, X, y, KFold(4))
     for i, model in enumerate(models):
         for j, (train, test) in enumerate(KFold(4).split(X)):
             fit = lf.fit(X[train], y[train], model.loss, 0.75 * model.penalty)
-            assert found.errors[i, j] == pytest.approx(
-                np.sort(np.abs(y[test] - fit.predict(X[test])))[:20].mean()
-            )
+            assert found.errors[i, j] == pytest.approx(np.sort(np.abs(y[test] - fit.predict(X[test])))[:20].mean())
     assert found.model is models[1] and found.fit.objective == pytest.approx(models[1].fit(X, y).objective)
-    assert (
-        lf.tune(models, X, y, GroupKFold(3), groups=np.arange(100) // 10, weights=np.arange(100) % 3).best
-        == 1
-    )
+    assert lf.tune(models, X, y, GroupKFold(3), groups=np.arange(100) // 10, weights=np.arange(100) % 3).best == 1
     for bad in ({"folds": 1}, {"folds": 101}, {"groups": y}):
         with pytest.raises(lf.InputError):
             lf.tune(models, X, y, **bad)
@@ -88,17 +76,12 @@ def test_quantiles_do_not_cross(offset):
     X, y = make_data(80)
     X, taus = X + offset, [0.6, 0.4, 0.5, 0.45, 0.55]
     free = np.column_stack(
-        [
-            lf.fit(X, y, lf.Quantile(tau), lf.Lasso(0.1), lf.Bounds(upper=1.8)).predict(X)
-            for tau in sorted(taus)
-        ]
+        [lf.fit(X, y, lf.Quantile(tau), lf.Lasso(0.1), lf.Bounds(upper=1.8)).predict(X) for tau in sorted(taus)]
     )
     found = lf.quantiles(X, y, taus, lf.Lasso(0.1), lf.Bounds(upper=1.8))
     assert np.diff(free).min() < -0.01 and np.diff(found.predict(X)[:, np.argsort(taus)]).min() > -1e-8
     floor = found.fits[4].predict(X)
-    expected = lf.fit(
-        X, y, lf.Quantile(0.6), lf.Lasso(0.1), [lf.Bounds(upper=1.8), lambda m: m.predict(X) >= floor]
-    )
+    expected = lf.fit(X, y, lf.Quantile(0.6), lf.Lasso(0.1), [lf.Bounds(upper=1.8), lambda m: m.predict(X) >= floor])
     assert found.fits[0].objective == pytest.approx(expected.objective) and len(found.fits[0].duals) == 1
 
 
@@ -112,9 +95,7 @@ def test_sandwich_errors_match_statsmodels_and_quantreg():
         found.band(X[:5]), expected.get_prediction(sm.add_constant(X)[:5]).conf_int(alpha=0.1), rtol=1e-6
     )
     X[:, 0] -= 1e4
-    np.testing.assert_allclose(
-        lf.intervals(lf.Model(), X, y).se, sm.RLM(y, sm.add_constant(X)).fit().bse[1:], rtol=0.1
-    )
+    np.testing.assert_allclose(lf.intervals(lf.Model(), X, y).se, sm.RLM(y, sm.add_constant(X)).fit().bse[1:], rtol=0.1)
     np.testing.assert_allclose(
         lf.intervals(lf.Model(lf.L1()), X, y).se, sm.QuantReg(y, sm.add_constant(X)).fit().bse[1:], rtol=0.15
     )

@@ -36,9 +36,7 @@ ROWWISE = {name: loss for name, loss in LOSSES.items() if "linf" not in name} | 
 def test_structure_equals_expression(name):
     loss = lf.Loss.of(ROWWISE[name])
     structure = loss.structure(len(R))
-    value = (
-        structure.constant + structure.tilt * R + (structure.curve(R, 1e-12)[0] if structure.curves else 0)
-    )
+    value = structure.constant + structure.tilt * R + (structure.curve(R, 1e-12)[0] if structure.curves else 0)
     for hinge in structure.hinges:
         u = hinge.slope(R)
         value = value + u * (R - hinge.knot) - hinge.soft * u**2 / 2
@@ -74,9 +72,7 @@ def test_conventions(loss, formula):
         lf.Ridge(2.0) + lf.Lasso(1.0) + lf.TotalVariation(3.0) + lf.GroupLasso(0.5, ["a", "a", "b", "b"]),
     )
     b = fit.coef
-    penalty = (
-        b @ b + np.abs(b).sum() + 3 * np.abs(np.diff(b)).sum() + 0.5 * (np.hypot(*b[:2]) + np.hypot(*b[2:]))
-    )
+    penalty = b @ b + np.abs(b).sum() + 3 * np.abs(np.diff(b)).sum() + 0.5 * (np.hypot(*b[:2]) + np.hypot(*b[2:]))
     assert fit.objective == pytest.approx(formula(y - X @ b - fit.intercept) + penalty, rel=1e-12)
 
 

@@ -47,9 +47,7 @@ def test_osqp_does_not_return_the_previous_answer():
 
 
 def test_quad_form_keeps_its_small_directions():
-    fit = fit_point(
-        [0.0, 500.0], constraints=lambda m: [cp.quad_form(m.coef, np.diag([1e12, 1])) <= 1, m.coef <= 100]
-    )
+    fit = fit_point([0.0, 500.0], constraints=lambda m: [cp.quad_form(m.coef, np.diag([1e12, 1])) <= 1, m.coef <= 100])
     assert fit.coef[1] == pytest.approx(1)
 
 
@@ -66,14 +64,10 @@ def test_psd_wrap_is_not_trusted():
 def test_scale_and_outliers(solver, reduce, capfd):
     how = {"solver": solver, "reduce": reduce}
     for far in (1e6, 1e9):
-        fit = lf.fit(
-            np.ones(5), [0, 0.1, 0.2, 0.3, far], lambda r: cp.sum(cp.huber(r)), intercept=False, **how
-        )
+        fit = lf.fit(np.ones(5), [0, 0.1, 0.2, 0.3, far], lambda r: cp.sum(cp.huber(r)), intercept=False, **how)
         assert fit.coef[0] == pytest.approx(0.4)
     for loss in (lf.L2(), lf.L1(), lf.Huber()):
-        assert lf.fit(1.7e9 + np.array([0, 1800, 3600]), [0, 1, 2], loss, **how).coef[0] == pytest.approx(
-            1 / 1800
-        )
+        assert lf.fit(1.7e9 + np.array([0, 1800, 3600]), [0, 1, 2], loss, **how).coef[0] == pytest.approx(1 / 1800)
     assert lf.fit([1e6], [3e6], cp.sum_squares, None, lambda m: m.coef <= 2.5, False, **how).coef[0] == 2.5
     fit = fit_point([1.0, 1.0], lambda r: 1e-8 * cp.sum_squares(r), constraints=lambda m: m.coef <= 5, **how)
     np.testing.assert_allclose(fit.coef, 1)

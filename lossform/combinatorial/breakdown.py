@@ -102,20 +102,14 @@ def best_start(search: Search, criterion: Criterion, largest: float = np.inf) ->
         stage = search.stage(min(rows, largest))
         if steps or search.n > 2 * few:  # on few rows, every start gets its steps
             z = stage.improve(z, partial(criterion.weigh, w=stage.w), steps, 1e-9 * search.batch.spread)
-            z = z[
-                np.argsort(criterion.cost(stage.residuals(z), stage.w) + search.batch.penalties(z))[
-                    :survivors
-                ]
-            ]
+            z = z[np.argsort(criterion.cost(stage.residuals(z), stage.w) + search.batch.penalties(z))[:survivors]]
     return z
 
 
 def inlier_scale(r: Array, w: Array | None, rank: int, floor: float) -> float:
     """σ of the rows within 2.5σ of a high-breakdown fit, reached from the median's generous estimate."""
     sizes, w = np.abs(r), np.ones(len(r)) if w is None else w
-    scale = (
-        weighted_median(sizes, None if np.ptp(w) == 0 else w) / NORMAL_MAD * (1 + 5 / max(len(r) - rank, 1))
-    )
+    scale = weighted_median(sizes, None if np.ptp(w) == 0 else w) / NORMAL_MAD * (1 + 5 / max(len(r) - rank, 1))
     for _ in range(50):
         inside = sizes <= CUTOFF * max(scale, floor)
         count = np.count_nonzero(inside)
@@ -139,11 +133,7 @@ def lts(
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("lts", model, rows, settings, seed)
         rank = search.batch.rank
-        count = (
-            min((rows.n + rows.p + 2) // 2, rows.n)
-            if keep is None
-            else require_count(keep, "keep", rank, rows.n)
-        )
+        count = min((rows.n + rows.p + 2) // 2, rows.n) if keep is None else require_count(keep, "keep", rank, rows.n)
         criterion, stage = Trimmed(count / rows.n), search.stage(np.inf)
         z = stage.improve(best_start(search, criterion), partial(criterion.weigh, w=stage.w), 1000)[0]
         floor = search.floor(z)
@@ -168,13 +158,11 @@ def mm(
     rows = read_in_memory(X, y, None, "mm")
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("mm", model, rows, settings, seed)
-        criterion = SScale(max(rows.n - search.batch.rank, 0.5) / rows.n / 2, 1e-14 * search.survey.levels[2])
+        criterion = SScale(max(rows.n - search.batch.rank, 0.5) / rows.n / 2, 1e-14 * search.survey.levels.fine)
         z, stage = best_start(search, criterion), search.stage(np.inf)
         criterion.floor, criterion.steps = search.floor(z[0]), 4
         rough = criterion.scale(stage.residuals(z), stage.w).item()
-        z = stage.improve(
-            z, partial(criterion.weigh, w=stage.w), 200, 1e-5 * rough
-        )  # the scale's error is its square
+        z = stage.improve(z, partial(criterion.weigh, w=stage.w), 200, 1e-5 * rough)  # the scale's error is its square
         criterion.steps = 60 if rows.n < 1e4 else 8
         scale = criterion.scale(stage.residuals(z), stage.w).item()
         weigh = partial(bisquare_weights, reach=MM_TUNING * scale)
@@ -184,6 +172,4 @@ def mm(
 
 def _flagged(fit: Any, scale: float, weights: Array) -> BreakdownFit:
     inliers = np.abs(fit.residuals) <= CUTOFF * scale
-    return BreakdownFit(
-        **fit.as_fields(), inliers=inliers, threshold=CUTOFF * scale, scale=scale, weights=weights
-    )
+    return BreakdownFit(**fit.as_fields(), inliers=inliers, threshold=CUTOFF * scale, scale=scale, weights=weights)

@@ -78,9 +78,7 @@ def ransac(
         size = search.size(min_samples, "min_samples")
         usual = 10_000 if search.batch.frame.side.parts or size > search.batch.rank else 100_000
         cap = usual if max_trials is None else require_count(max_trials, "max_trials", 1)
-        contest = Contest(
-            search, None if threshold is None else require_number(threshold, "threshold", ends="[)")
-        )
+        contest = Contest(search, None if threshold is None else require_number(threshold, "threshold", ends="[)"))
         trials = contest.run(size, cap, wanted)
         if contest.vote.rows < size:
             raise NoConsensus(
@@ -149,9 +147,7 @@ class Contest:
         if len(best := best[shares[best] >= 0.9 * self.raw - self._doubt(self.raw)]):
             refined = z[best]
             for widening, steps in ((3.0, 2), (1.5, 1), (1.0, 4)):
-                refined = self.workshop.improve(
-                    refined, partial(_agrees, threshold=widening * self.threshold), steps
-                )
+                refined = self.workshop.improve(refined, partial(_agrees, threshold=widening * self.threshold), steps)
             near = self.workshop.improve(z[best], partial(_agrees, threshold=self.threshold), 3)
             self.challenge(np.concatenate([z[best], refined, near]))
 
@@ -173,7 +169,7 @@ class Contest:
         rivals = z[shares >= self.screened - self._doubt(self.screened, len(self.workshop.y)) - 1e-12]
         if len(rivals):
             rows = self.search.survey.rows
-            tally = rows.total(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold), sum)
+            tally = rows.sum(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold))
             for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
                 vote = Vote(round(weight / rows.weight, 12), -squares, int(count))
                 if self.merit(vote) > self.merit(self.vote):

@@ -56,9 +56,7 @@ def theil_sen(
     rows, count = read_in_memory(X, y, None, "theil_sen"), require_count(max_subsets, "max_subsets", 1)
     x = dense(rows.whole.X)[:, 0] if rows.p == 1 else None
     if x is not None and require_model(model).intercept and x.min() == x.max():
-        raise InputError(
-            "Every x is the same, so no pair of rows has a slope. Give at least two distinct x values."
-        )
+        raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("theil_sen", model, rows, settings, seed)
         size, slopes, found = search.size(subset_size, "subset_size"), None, {}
@@ -68,28 +66,22 @@ def theil_sen(
             slope = float(np.clip(slopes.median(), *bounds))
             theta = np.array([np.median(rows.whole.y - slope * x), slope])
         else:
-            theta, found = _median_of_fits(
-                search, search.require(search.candidates(count, size, exhaustive=True))
-            )
-        fit = replace(
-            search.problem.evaluate(theta), status="time_limit" if search.expired else "estimate", **found
-        )
+            theta, found = _median_of_fits(search, search.require(search.candidates(count, size, exhaustive=True)))
+        fit = replace(search.problem.evaluate(theta), status="time_limit" if search.expired else "estimate", **found)
         return timed(TheilSenFit(**fit.as_fields(), _slopes=slopes, _bounds=bounds), started)
 
 
 def _slope_bounds(search: Search) -> tuple[float, float] | None:
     """The bounds on the slope, if the model has no other term; then the two-point fits have a closed form."""
     declared, program = search.problem.declared, search.batch.frame.side.as_given
-    if declared.costs or declared.walls.walls or not search.batch.favours_zero:
+    if declared.costs or declared.walls or not search.batch.favours_zero:
         return None
     if len(program.c) > 2 or program.cones or program.A[:, 0].any():
         return None
     a = program.A[:, 1]
     live, equal = (a != 0) & (program.lo < 0), program.hi > 0
     ends = program.b / a + 0.0
-    return ends[live & (equal | (a < 0))].max(initial=-np.inf), ends[live & (equal | (a > 0))].min(
-        initial=np.inf
-    )
+    return ends[live & (equal | (a < 0))].max(initial=-np.inf), ends[live & (equal | (a > 0))].min(initial=np.inf)
 
 
 def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:

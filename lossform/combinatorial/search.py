@@ -135,9 +135,9 @@ class Search:
             if not len(todo) or attempt == attempts:
                 break
             # A row is dependent if it has a part in the null space of Uᵀ.
-            null = np.linalg.solve(
-                U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1))
-            )[..., 0]
+            null = np.linalg.solve(U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1)))[
+                ..., 0
+            ]
             dependent = np.abs(null) > 1e-3 * np.abs(null).max(axis=1, keepdims=True)
             leaving = (dependent * self.rng.random(dependent.shape)).argmax(axis=1)
             reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum(axis=1)
@@ -156,7 +156,7 @@ class Search:
     def floor(self, z: Array) -> float:
         """A scale below which residuals are rounding errors."""
         theta, survey = np.abs(self.batch.thetas(z)), self.survey
-        terms = np.median(np.abs(dense(survey.pilot.whole.X)) @ theta[1:]) + theta[0] + survey.levels[2]
+        terms = np.median(np.abs(dense(survey.pilot.whole.X)) @ theta[1:]) + theta[0] + survey.levels.fine
         return float(1e-11 * terms + 8 * EPS * (np.abs(survey.origin) @ np.append(1.0, theta[1:])))
 
     def finish(self, z: Array, weigh: Weigh, settled: float = 0.0) -> tuple[Fit, Any]:
@@ -165,9 +165,7 @@ class Search:
         theta = self.batch.frame.side.to_user(self.batch.thetas(z))
         if rows.lazy:  # each round costs several passes, and the sample has done most of the work
             for _ in range(2):
-                fit = self.problem.fit_to(
-                    rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta
-                )
+                fit = self.problem.fit_to(rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta)
                 theta = np.append(fit.intercept, fit.coef)
             return fit, None
         weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))

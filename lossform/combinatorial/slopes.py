@@ -25,9 +25,7 @@ class Slopes:
         order = _argsort_pairs(x, y)
         self.x, self.y = x[order], y[order]
         self.n = len(x)
-        self.count = self.n * (self.n - 1) // 2 - int(
-            (_run_lengths(self.x) * (_run_lengths(self.x) - 1) // 2).sum()
-        )
+        self.count = self.n * (self.n - 1) // 2 - int((_run_lengths(self.x) * (_run_lengths(self.x) - 1) // 2).sum())
 
     def median(self) -> float:
         low, high = self.select([(self.count - 1) // 2, self.count // 2])
@@ -35,9 +33,7 @@ class Slopes:
 
     def spread_of_ranks(self) -> float:
         """The standard deviation of Kendall's S with ties in x and in y, as Sen's interval uses it."""
-        n, *ties = (
-            np.asarray(k, dtype=float) for k in (self.n, _run_lengths(self.x), _run_lengths(np.sort(self.y)))
-        )
+        n, *ties = (np.asarray(k, dtype=float) for k in (self.n, _run_lengths(self.x), _run_lengths(np.sort(self.y))))
         variance = n * (n - 1) * (2 * n + 5) - sum((k * (k - 1) * (2 * k + 5)).sum() for k in ties)
         return float(np.sqrt(max(variance, 0.0) / 18))
 
@@ -92,9 +88,7 @@ class Slopes:
             | self._select([rank for rank in ranks if rank >= right.below], right, high, None, rng)
         )
 
-    def _between(
-        self, order: Array, high: Cut, expected: float, rng: np.random.Generator
-    ) -> tuple[int, Array]:
+    def _between(self, order: Array, high: Cut, expected: float, rng: np.random.Generator) -> tuple[int, Array]:
         """How many slopes lie from one order to the next, and all of them or a sample of about n."""
         later = high.order if high.slope < np.inf else np.argsort(-self.x, kind="stable")
         rate = 1.0 if expected <= self._room else max(self.n, 5000) / expected
@@ -143,9 +137,7 @@ def _run_lengths(values: Array) -> Array:
     return np.diff(np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]])))
 
 
-def _inversions(
-    first: Array, second: Array, rate: float, rng: np.random.Generator
-) -> tuple[int, Array, Array]:
+def _inversions(first: Array, second: Array, rate: float, rng: np.random.Generator) -> tuple[int, Array, Array]:
     """The number of pairs that two orders put differently, and each such pair with chance `rate`.
 
     Number the points by the first order, list them in the second, and split the list by each bit from the
@@ -165,9 +157,7 @@ def _inversions(
         count = int(where.sum())
         if rate >= 1:
             zero = np.repeat(place, where)
-            pairs.append(
-                np.array([zeros[zero], ones[np.arange(count) + (group + where - where.cumsum())[zero]]])
-            )
+            pairs.append(np.array([zeros[zero], ones[np.arange(count) + (group + where - where.cumsum())[zero]]]))
         elif rate > 0:
             picks = (np.arange(int(count * rate) + 1) + rng.random(int(count * rate) + 1)) / rate
             picks, reached = picks[picks < count].astype(np.int64), where.cumsum()

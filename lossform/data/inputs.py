@@ -45,8 +45,7 @@ def require_weights(w: Array, what: str = "weights") -> None:
     require_finite(w, what)
     if len(w) and w.min() < 0:
         raise InputError(
-            f"{what} has a negative value in row {w.argmin()}. "
-            "Weights are repeat counts: use 0 to leave a row out."
+            f"{what} has a negative value in row {w.argmin()}. Weights are repeat counts: use 0 to leave a row out."
         )
 
 
@@ -69,9 +68,7 @@ def read_vector(values: Any, what: str, n: int) -> Array:
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
     if vector.ndim != 1:
-        raise InputError(
-            f"{what} has shape {vector.shape}. Give one column, with a number for each row of X."
-        )
+        raise InputError(f"{what} has shape {vector.shape}. Give one column, with a number for each row of X.")
     if len(vector) != n:
         raise InputError(f"X has {n} rows but {what} has {len(vector)}. Give them the same length.")
     return vector
@@ -85,9 +82,7 @@ def read_new(X: Any, p: int, names: Names, what: str = "X") -> Matrix:
     if matrix.shape == (p, 1) and np.ndim(X) == 1:
         matrix = matrix.T
     if matrix.shape[1] != p:
-        raise InputError(
-            f"{what} has {matrix.shape[1]} columns, but the model has {p}. Give the same columns."
-        )
+        raise InputError(f"{what} has {matrix.shape[1]} columns, but the model has {p}. Give the same columns.")
     matrix = matrix.astype(float, copy=False)
     require_finite(matrix, what, names)
     return matrix
@@ -102,9 +97,7 @@ def column_number(column: Any, p: int, names: Names) -> int:
     raise InputError(f"There is no column {column!r}. Use a position from 0 to {p - 1}, or {known}.")
 
 
-def per_coefficient(
-    value: Any, what: str, p: int, names: Names, default: float = 0.0, extra: bool = False
-) -> Array:
+def per_coefficient(value: Any, what: str, p: int, names: Names, default: float = 0.0, extra: bool = False) -> Array:
     """One number a coefficient, from a number, a sequence, or a dict or Series keyed by column."""
     if isinstance(value, Mapping) or _is_labelled(value):
         values = np.full(p, default)

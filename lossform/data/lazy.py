@@ -56,9 +56,7 @@ def _counted(X: Any, y: Any, weights: Any, parts: list[Any]) -> "LazyRows":
 def read_in_memory(X: Any, y: Any, weights: Any, purpose: str) -> Rows:
     """Checked rows, for work that needs them all at hand."""
     if any(map(is_lazy, (X, y, weights))):
-        raise InputError(
-            f"{purpose} needs all the rows at once. Call compute() on the data or on a sample of it."
-        )
+        raise InputError(f"{purpose} needs all the rows at once. Call compute() on the data or on a sample of it.")
     return read_rows(X, y, weights).check()
 
 
@@ -86,9 +84,7 @@ class LazyRows(Rows):
     def _each(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> list[tuple[Any, int]]:
         import dask
 
-        work = dask.delayed(
-            partial(_visit, visit, merge, self.origin), traverse=False, name=f"visit-{_token()}"
-        )
+        work = dask.delayed(partial(_visit, visit, merge, self.origin), traverse=False, name=f"visit-{_token()}")
         starts = np.cumsum((0, *self.sizes)).tolist()
         pieces = zip(self.parts, starts, self.sizes, strict=False)
         return [(dask.delayed(_call)(work, part, start), size) for part, start, size in pieces if size]
@@ -163,26 +159,15 @@ def _partitions(given: dict[str, Any]) -> list[Any]:
             if data.shape[0] == sum(rows):
                 data = data.rechunk({0: rows})
             elif not np.isnan(data.shape[0]):
-                raise InputError(
-                    f"X has {sum(rows)} rows but {what} has {data.shape[0]}. Give them the same length."
-                )
+                raise InputError(f"X has {sum(rows)} rows but {what} has {data.shape[0]}. Give them the same length.")
         if not is_lazy(data):
-            raise InputError(
-                f"{what} is in memory but other data is in Dask partitions. Take all from one Dask frame."
-            )
+            raise InputError(f"{what} is in memory but other data is in Dask partitions. Take all from one Dask frame.")
         pieces[what] = (
-            _as_table(data).to_delayed()[:, 0]
-            if isinstance(data, da.Array)
-            else data.to_delayed(optimize_graph=False)
+            _as_table(data).to_delayed()[:, 0] if isinstance(data, da.Array) else data.to_delayed(optimize_graph=False)
         )
         if len(pieces[what]) != len(pieces["X"]):
-            raise InputError(
-                f"X and {what} are partitioned differently. Take both from one Dask frame or array."
-            )
-    return [
-        dask.delayed(dict)(list(zip(pieces, part, strict=True)))
-        for part in zip(*pieces.values(), strict=True)
-    ]
+            raise InputError(f"X and {what} are partitioned differently. Take both from one Dask frame or array.")
+    return [dask.delayed(dict)(list(zip(pieces, part, strict=True))) for part in zip(*pieces.values(), strict=True)]
 
 
 def _bundle(*pieces: Any) -> Any:

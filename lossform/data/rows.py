@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -141,11 +141,12 @@ class Rows:
             size = -(-self.n // (2 * -(-self.n // (2 * size))))  # an even number of equal blocks
             firsts, batch = range(0, self.n, size), max(2**22 // self.p**2, 4)  # a result may be a p×p matrix
             for i in range(0, len(firsts), batch):
-                parts += in_parallel(
-                    lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch]
-                )
+                parts += in_parallel(lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch])
                 parts = [merge(parts)]
         return parts[0]
+
+    def sum(self, visit: Callable[[Block], Array]) -> Array:
+        return self.total(visit, partial(reduce, np.add))
 
     def rowwise(self, compute: Callable[[Block], Array]) -> Any:
         """One value for each row."""
@@ -187,6 +188,10 @@ class Rows:
         runs = np.diff(edges)
         index = edges[:-1] + (np.random.default_rng(seed).random(size) * runs).astype(np.intp)
         return self.take(index if pool is None else pool[index], runs.astype(float))
+
+    def reweighted(self, weigh: Callable[[Block], Array]) -> "Rows":
+        """The same rows with other weights."""
+        return replace(self, w=self.rowwise(weigh))
 
     def moved(self, origin: Array) -> "Rows":
         return replace(self, origin=origin)

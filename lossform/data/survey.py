@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +28,10 @@ class Shape:
     inflation: float  # the condition number, squared, roughly
     constant: int = 0  # the last so many null directions are each one constant column
 
+    def seen(self, theta: Array) -> Array:
+        """θ, or each column of a matrix of them, without its part in the null directions."""
+        return theta - self.null @ (self.root[self.whiten.shape[1] :] @ theta[-len(self.root) :])
+
     def rescaled(self, factors: Array) -> "Shape":
         """With the constant columns' directions this much longer."""
         null, root = self.null.copy(), self.root.copy()
@@ -50,6 +54,14 @@ class Shape:
         if rank <= 48:
             return self.whiten / np.sqrt(max(rank, 1))
         return self.whiten @ np.random.default_rng(0).standard_normal((rank, 24)) / np.sqrt(24 * rank)
+
+
+class Levels(NamedTuple):
+    """Robust sizes of y."""
+
+    middle: float
+    spread: float
+    fine: float  # of its finest detail
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +94,13 @@ class Survey:
         return self.sample.rowwise(partial(reach_of, probe=self.shape.probe))
 
     @cached_property
-    def levels(self) -> tuple[float, float, float]:
-        """Robust sizes of y: its median, its spread, and the size of its finest detail."""
+    def top_weight(self) -> float:
+        """The largest weight of a row in the pilot."""
+        pilot = self.pilot
+        return 1.0 if pilot.w is None else float((pilot.w if pilot.count is None else pilot.w / pilot.count).max())
+
+    @cached_property
+    def levels(self) -> Levels:
         y = np.sort(self.pilot.whole.y)
         middle = y[len(y) // 2]
         away, sizes = np.sort(np.abs(y[y != middle] - middle)), np.sort(np.abs(y[y != 0]))
@@ -92,7 +109,7 @@ class Survey:
         if len(away) <= max(len(y) / 20, 1):  # so few that they may all be outliers
             spread = min(spread, offset or 1.0)
         fine = min(sizes[len(sizes) // 10] if len(sizes) else spread, spread, offset or spread)
-        return float(middle), float(spread), float(fine)
+        return Levels(float(middle), float(spread), float(fine))
 
 
 def is_small(rows: Rows) -> bool:
@@ -172,7 +189,7 @@ def shape_of(rows: Rows, origin: Array, intercept: bool) -> Shape:
 def _shape_by_cholesky(rows: Rows, intercept: bool) -> Shape | None:
     """The shape from the Gram matrix, if the columns are far from dependent."""
     first = 0 if intercept else 1
-    G = rows.total(lambda block: block.gram(block.weigh(1.0)), sum)[first:, first:] / rows.weight  # type: ignore[index]
+    G = rows.sum(lambda block: block.gram(block.weigh(1.0)))[first:, first:] / rows.weight
     if not np.isfinite(G).all():
         rows.check()
     try:
@@ -192,9 +209,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     """The shape from an orthogonal factorisation of the design, or of a random sketch of a tall one."""
     p = rows.p
     height = max(2000, 6 * p)
-    Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[
-        0
-    ]
+    Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[0]
     Z = Z / np.sqrt(rows.weight)
     ones, X = Z[:, 0], Z[:, 1:]
     magnitude = np.linalg.norm(X, axis=0) + np.abs(origin[1:])
@@ -218,9 +233,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
     first = 0 if intercept else 1
     inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
-    return Shape(
-        T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum())
-    )
+    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum()))
 
 
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:

@@ -15,10 +15,10 @@ from lossform.data.rows import Block
 from lossform.data.survey import Survey, shape_of
 from lossform.result import Effort
 from lossform.solve import backends
-from lossform.solve.certificate import Yardstick, infeasibility
-from lossform.solve.driver import pose
+from lossform.solve.kkt import Yardstick, infeasibility
+from lossform.solve.posing import pose
 from lossform.solve.request import Request, Settings
-from lossform.solve.view import typical_slope
+from lossform.solve.task import typical_slope
 from lossform.terms.declaration import Declaration
 from lossform.terms.program import Program
 from lossform.terms.structure import Hinge, Structure
@@ -36,14 +36,12 @@ class Batch:
     def __init__(self, declared: Declaration, survey: Survey, settings: Settings) -> None:
         self.declared, self.survey = declared, _ignoring_far_rows(survey, declared.m.has_intercept)
         self.settings = Settings(deadline=settings.deadline)
-        task = pose(declared, self.survey, self.settings, Effort())
+        task = pose(declared, self.survey, self.settings)
         self.frame, self.structure, self.side = task.frame, task.structure, task.frame.program
         self.k, self.rank = self.frame.T.shape[1], max(self.survey.shape.whiten.shape[1], 1)
-        self.spread = survey.levels[1]
+        self.spread = survey.levels.spread
         slopes = self.structure.derivatives(np.array([-1e-300, 1e-300]), 0.0)[0]
-        self.favours_zero = slopes[0] <= 0 <= slopes[1] or np.abs(slopes).max() < 1e-12 * self._slope(
-            self.spread
-        )
+        self.favours_zero = slopes[0] <= 0 <= slopes[1] or np.abs(slopes).max() < 1e-12 * self._slope(self.spread)
 
     def _slope(self, size: float) -> float:
         return typical_slope(self.structure, self.survey, size)
@@ -100,9 +98,7 @@ class Batch:
         z = np.pad(z, ((0, 0), (0, len(side.c) - k)))
         if redo.any():
             g = g[redo] + (G[redo] @ z0[redo, :, None])[..., 0]
-            none = Program.empty(k)._replace(
-                P=G[redo], c=-g, A=np.empty((len(g), 0, k)), b=np.empty((len(g), 0))
-            )
+            none = Program.empty(k)._replace(P=G[redo], c=-g, A=np.empty((len(g), 0, k)), b=np.empty((len(g), 0)))
             z[redo] = self._stacked(
                 none, 0, np.abs(g).max(axis=1) / np.maximum(np.abs(G[redo]).max(axis=(1, 2)), curvature)
             )
@@ -121,30 +117,16 @@ class Batch:
         step = max(STACKED_NUMBERS // ((own.A.shape[1] + len(self.side.b) + self.k) * self.k), 1)
         solved, slope = (
             [],
-            cache(
-                self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread
-            ),
+            cache(self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread),
         )
         for first in range(0, count, step):
-            part = own._replace(
-                **{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")}
-            )
-            units = self.spread * 4 ** np.ceil(
-                np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2
-            )
-            program = _block_diagonal(
-                self.side, part, extra, units, np.array([slope(unit) for unit in units])
-            )
+            part = own._replace(**{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")})
+            units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2)
+            program = _block_diagonal(self.side, part, extra, units, np.array([slope(unit) for unit in units]))
             m, k = program.A.shape
-            request = Request(
-                program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), self.settings
-            )
+            request = Request(program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), self.settings)
             answer = next(
-                (
-                    found
-                    for found in backends.answers(request, Effort())
-                    if found.z is not None and found.error < 1e-4
-                ),
+                (found for found in backends.answers(request, Effort()) if found.z is not None and found.error < 1e-4),
                 None,
             )
             z = np.full(k, np.nan) if answer is None or answer.z is None else answer.z
@@ -178,18 +160,10 @@ def _rows_of(structure: Structure, Z: Array, y: Array, spread: float) -> tuple[P
         slopes = structure.curve(knots, 1e-9 * spread)[1]
         tilt += slopes[5]
         for i, rise in enumerate(np.diff(slopes)):
-            box = (
-                (-rise if i else -np.inf, 0.0, knots[i + 1])
-                if i < 5
-                else (0.0, rise if i < 9 else np.inf, knots[i])
-            )
-            hinges += (
-                (Hinge(*box, (knots[i + 1] - knots[i]) / rise),)
-                if rise > 1e-12 * np.abs(slopes).max()
-                else ()
-            )
+            box = (-rise if i else -np.inf, 0.0, knots[i + 1]) if i < 5 else (0.0, rise if i < 9 else np.inf, knots[i])
+            hinges += (Hinge(*box, (knots[i + 1] - knots[i]) / rise),) if rise > 1e-12 * np.abs(slopes).max() else ()
     rows = [(1.0, 0.0, Hinge(lo / size, hi / size, knot, soft * size)) for lo, hi, knot, soft in hinges]
-    peak = (structure.peak + sum(factor for factor, _ in structure.smooth_peaks)) / size
+    peak = structure.sharpened().peak / size
     rows += [(sign, 1.0, Hinge(0.0, np.inf)) for sign in (1.0, -1.0) if peak]
     extra = int(bool(peak))
     A = np.concatenate(
@@ -236,9 +210,7 @@ def _diagonal(blocks: Array) -> Array:
     if count == 1:
         return blocks[0]
     which, i, j = blocks.nonzero()
-    return sparse.csr_array(
-        (blocks[which, i, j], (which * m + i, which * k + j)), shape=(count * m, count * k)
-    )
+    return sparse.csr_array((blocks[which, i, j], (which * m + i, which * k + j)), shape=(count * m, count * k))
 
 
 def _ignoring_far_rows(survey: Survey, intercept: bool) -> Survey:

@@ -1,70 +1,76 @@
-"""How far a point and its duals are from solving a program, whichever backend found them."""
+"""The check of a point on all rows: the KKT residuals and the duality gap of its small problem at z = 0.
 
-from typing import NamedTuple
+Each error is measured against the size of the terms that make it up, so that no choice of units can hide
+it, and is allowed its own rounding error, so that an exact fit can pass.
+"""
 
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.solve.cones import polar
-from lossform.terms.program import Program
+from lossform.solve.kkt import Errors, Yardstick, errors, infeasibility
+from lossform.solve.small import Folded, Small
+from lossform.solve.task import ROUNDING, Gauge, Task
 
 
-class Yardstick(NamedTuple):
-    """What errors are measured against, so that they do not depend on units."""
+class Certificate:
+    def __init__(self, task: Task, x: Array, gauge: Gauge, folded: Folded, small: Small) -> None:
+        self.task, self.gauge, self.folded, self.small = task, gauge, folded, small
+        self.tol, program = max(task.settings.tol, 1e-15), small.program
+        self.pull = folded.pull or self._pull_where_flat()
+        self.yardstick = Yardstick(small.size + small.noise / self.tol, *self._forces())
+        residual = max(gauge.scale, folded.top) + gauge.noise / self.tol
+        self.worth = 2 * self.pull * residual + abs(small.side_value) / task.survey.rows.weight  # of the objective
 
-    size: Array  # of each row's residual
-    force: Array  # of the gradient along each variable
-    share: Array  # how much of |A|ᵀ|u| adds to that force
+        size = self.yardstick.size
+        found = errors(program, small.u, size, self.pull, trust=1e-4)
+        self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
+        self.violation = float((self.broken_by / size).max()) if len(self.broken_by) else 0.0
+        self.gap = found.worst(size, self.yardstick.forces(program, found.u))
+        if len(size):
+            self.gap = max(self.gap, self._duality_gap(found, x) / self.worth)
+        if task.frame.unseen is not None:
+            self.gap = max(self.gap, self._error_along(task.frame.unseen, found.u))
 
-    def forces(self, program: Program, u: Array) -> Array:
-        return (
-            self.force + self.share * (program.by_cone(np.abs(u)) @ abs(program.A)) if len(u) else self.force
-        )
+    def _pull_where_flat(self) -> float:
+        usual = self.task.slope_at(self.task.frame.reach[0])
+        return min(self.small.side_pull(self.gauge.unit), usual or np.inf) or usual or 1.0
 
+    def _forces(self) -> tuple[Array, Array]:
+        """What the gradient along each variable is measured against: see `Yardstick`."""
+        task, gauge, folded, small = self.task, self.gauge, self.folded, self.small
+        frame, k = task.frame, task.frame.k
+        blurred = folded.curvature * (frame.blur @ gauge.terms + frame.mass * task.fine)
+        if gauge.scale > 1e6 * gauge.noise:  # a point so far out that its slopes are noise is not optimal
+            blurred = np.minimum(blurred, 1e-4 / ROUNDING * self.pull * frame.mass)
+        rounding = ROUNDING * (blurred + self.pull * frame.cancellation) / self.tol
+        force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
+        force[k:] += 1e-6 * self.pull
+        if frame.side.has_loss:
+            force[:k] += rounding
+        else:
+            # Where the fit is exact, only the side decides, however small it is beside the loss's slopes.
+            exact = frame.side.parts and abs(folded.loss) <= 100 * gauge.noise * folded.pull * task.survey.rows.weight
+            force[:k], share[:k] = folded.pull * (1e-4 if exact else 1.0) * frame.mass + rounding + 1e-300, 1e-3
+        force[: len(small.side_noise)] += np.abs(small.side_gradient) + small.side_noise / self.tol
+        return force, share
 
-class Errors(NamedTuple):
-    """The point and `u` exactly solve the program with b off by `primal` and c off by `dual`."""
+    def _duality_gap(self, found: Errors, x: Array) -> float:
+        """A bound on it, without the constants of folded rows."""
+        program, noise, frame, u = self.small.program, self.small.noise, self.task.frame, np.abs(found.u)
+        gaps = np.maximum(u, program.heights()) * np.maximum(np.abs(found.primal) - noise, 0.0)
+        total, d = 0.0, len(frame.T)
+        # In a cone, rounding is no excuse: it can hide all that a badly scaled cone says.
+        for _, rows, _ in program.cones:
+            gaps[rows] = u[rows] * (self.broken_by[rows] + noise[rows] / 64)
+            total += np.abs((found.u[rows] * program.b[rows]).sum(axis=1)).sum()
+        if len(x) > d:
+            own = x[d:] / frame.reach[d:] * frame.reach[0]
+            total += np.abs(found.dual[frame.k : frame.k + len(own)]) @ np.abs(own)
+        return float(total + gaps.sum())
 
-    u: Array
-    primal: Array
-    dual: Array
-
-    def worst(self, size: Array, force: Array) -> float:
-        worst = np.maximum(
-            (np.abs(self.primal) / size).max(initial=0.0), (np.abs(self.dual) / force).max(initial=0.0)
-        )
-        return float(worst) if worst == worst else np.inf
-
-
-def project(program: Program, x: Array) -> Array:
-    """The nearest valid duals."""
-    u = np.minimum(np.maximum(x, program.lo), program.hi)
-    for group in program.cones:
-        u[group.rows] = polar(group, x[group.rows])
-    return u
-
-
-def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: float = 1.0) -> Errors:
-    """The KKT residuals at z = 0.
-
-    The duals are first moved by a proximal step, v = Π((u + σb)/(1 + σ·soft)). That makes v an exact
-    subgradient at the residuals b − (v − u)/σ, however wrong u was. What is left is c − Aᵀv.
-    Any σ is valid; a small `trust` suits polished duals, which should move as little as possible.
-    """
-    if not len(u):
-        return Errors(u, u, program.c)
-    sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) * trust
-    for group in program.cones:  # large enough that σb does not vanish in the rounding of u
-        sigma[group.rows] = np.maximum(1e-4 * np.abs(u[group.rows]).max(axis=1, keepdims=True), pull)
-    sigma /= size
-    x = (u + sigma * program.b) / (1 + sigma * program.soft)
-    v = project(program, x)
-    primal = np.where(v == x, (program.b - program.soft * u) / (1 + sigma * program.soft), (v - u) / sigma)
-    return Errors(v, primal, program.c - v @ program.A)
-
-
-def infeasibility(program: Program) -> Array:
-    """By how much each row breaks its constraint at z = 0."""
-    hard = program.soft == 0
-    lo, hi = (np.where(hard & np.isinf(end), end, 0.0) for end in (program.lo, program.hi))
-    return np.abs(project(program._replace(lo=lo, hi=hi), program.b))
+    def _error_along(self, unseen: Array, u: Array) -> float:
+        """Along X's null directions only the side acts, so the data's terms are no yardstick."""
+        side, k = self.task.frame.program, self.task.frame.k
+        A, u, gradient = side.A[:, :k], u[: len(side.b)], self.small.side_gradient[:k]
+        terms = (np.abs(gradient) + np.abs(u) @ abs(A)) @ np.abs(unseen) + ROUNDING * self.pull / self.tol
+        return float((np.abs((gradient - u @ A) @ unseen) / terms).max())

@@ -49,16 +49,13 @@ class Compiled:
         shakes = np.random.default_rng(0).uniform(-1e-9, 1e-9, (2, len(x)))
         moved = [self._evaluate(trees, x + x * shake) for shake in shakes]
         return [
-            np.nan_to_num(np.abs(a - value) + np.abs(b - value))
-            for value, a, b in zip(values, *moved, strict=True)
+            np.nan_to_num(np.abs(a - value) + np.abs(b - value)) for value, a, b in zip(values, *moved, strict=True)
         ]
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
         value = float(self._evaluate([self.cost], x)[0])
-        return (
-            value if np.isfinite(value) else self.program.value(x) + self.constant
-        )  # rounding can leave a domain
+        return value if np.isfinite(value) else self.program.value(x) + self.constant  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
         """By how much the cost exceeds what the program takes it to be."""
@@ -74,12 +71,9 @@ class Compiled:
         sides = [side for constraint in self.curved for side in constraint.args]
         values = self._evaluate(sides, x)
         sizes = [
-            np.abs(value) + 1e7 * jitter
-            for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)
+            np.abs(value) + 1e7 * jitter for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)
         ]
-        excess = [
-            (values[i] - values[i + 1]) / (sizes[i] + sizes[i + 1] + 1e-300) for i in range(0, len(sides), 2)
-        ]
+        excess = [(values[i] - values[i + 1]) / (sizes[i] + sizes[i + 1] + 1e-300) for i in range(0, len(sides), 2)]
         return float(max((np.nan_to_num(part).max() for part in excess), default=0.0))
 
     def duals(self, u: Array) -> list[Any]:
@@ -98,9 +92,7 @@ def compile_terms(
     cost = sum(costs, cp.Constant(0.0))
     symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
     own = list(
-        {
-            var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols
-        }.values()
+        {var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols}.values()
     )
     if len({var.name() for var in own}) < len(own):
         raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
@@ -112,11 +104,7 @@ def compile_terms(
         nonlocal used
         place = slice(used, used := used + int(np.prod(shape)))
         return (
-            x[place]
-            if len(shape) == 1
-            else cp.reshape(x[place], shape, order="F")
-            if shape
-            else x[place.start]
+            x[place] if len(shape) == 1 else cp.reshape(x[place], shape, order="F") if shape else x[place.start]
         ), place
 
     coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
@@ -184,11 +172,7 @@ def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, Any]:
     """k·‖e‖ᵖ ≤ c as ‖e‖ ≤ (c/k)^(1/p), whose cone has no scale of its own; and the ratio of their duals."""
     if not isinstance(constraint, Inequality) or constraint.expr.is_affine():
         return constraint, 1.0
-    parts = (
-        [(1.0, constraint.args[0]), (-1.0, constraint.args[1])]
-        if constraint.shape
-        else summands(constraint.expr)
-    )
+    parts = [(1.0, constraint.args[0]), (-1.0, constraint.args[1])] if constraint.shape else summands(constraint.expr)
     c = -sum(k * node.value for k, node in parts if node.is_constant())
     (k, node), *others = [(k, node) for k, node in parts if not node.is_constant()]
     if others or k < 0 or not np.all((c > 0) & (c < np.inf)):
@@ -222,13 +206,7 @@ def _normalised(node: Any, x: cp.Variable, points: list[Array]) -> Any:
         x.save_value(point)
         sizes.append(np.abs(node.args[0].value))
     s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
-    s = (
-        s
-        if isinstance(node, Power) and np.size(s) < x.size
-        else np.max(s)
-        if square
-        else np.median(s) or np.max(s)
-    )
+    s = s if isinstance(node, Power) and np.size(s) < x.size else np.max(s) if square else np.median(s) or np.max(s)
     s = np.where(s > 0, s, 1.0)
     e = node.args[0] / s
     if square:
@@ -254,12 +232,8 @@ def _program(data: dict[str, Any], A: Matrix, columns: Array, make_dense: bool) 
         sizes = np.array(listed, dtype=np.intp)
         firsts, row = row + sizes.cumsum() - sizes, row + sizes.sum()
         alpha = np.array(dims.p3d) if kind == "power" else None
-        cones += [
-            Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)
-        ]
+        cones += [Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)]
     A = A[:, columns].tocsr()
     P, A = (dense(P), dense(A)) if make_dense else (P, A)
-    program = Program(
-        P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones)
-    )
+    program = Program(P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones))
     return program.without_infinities()

@@ -69,9 +69,7 @@ def explain_unsupported(declared: Declaration, settings: Settings) -> InputError
     trees = [tree for _, tree in terms]
     culprit = next((what for what, tree in terms if not _takes(solver, [tree])), "this mix of terms")
     able = [name for name in backends.installed() if _takes(name, trees)]
-    remedy = (
-        f'Use solver="auto", or one of {able}.' if able else "Install a mixed-integer solver, such as SCIP."
-    )
+    remedy = f'Use solver="auto", or one of {able}.' if able else "Install a mixed-integer solver, such as SCIP."
     return InputError(
         f"{'No installed solver can' if solver == 'auto' else solver + ' cannot'} take {culprit}. {remedy}"
     )

@@ -79,9 +79,7 @@ class Fold:
     top: float = 0.0  # max|w·r|
     kept: list[Kept] = field(default_factory=list)
     worst: list[Kept] = field(default_factory=list)  # one for each wall
-    softmax: list[list[Any]] = field(
-        default_factory=list
-    )  # Σe, Σ|slope|, moment, Gram; e = exp((±wr − top)/t)
+    softmax: list[list[Any]] = field(default_factory=list)  # Σe, Σ|slope|, moment, Gram; e = exp((±wr − top)/t)
     below: float = 0.0  # the weight of the rows under the window
     inside: list[Array] = field(default_factory=list)  # (|r|, w) of those in it
 
@@ -119,9 +117,7 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
 class _Chooser:
     """Chooses and copies out the rows of one block that are to be kept."""
 
-    def __init__(
-        self, plan: Plan, block: Block, r: Array, before: Array | None, present: Array | None
-    ) -> None:
+    def __init__(self, plan: Plan, block: Block, r: Array, before: Array | None, present: Array | None) -> None:
         self.plan, self.block, self.r, self.before, self.present = plan, block, r, before, present
         self.everything = plan.band == np.inf
 
@@ -226,12 +222,10 @@ def _keep_cusps(chooser: _Chooser, total: Fold, slope: Array, curvature: Array) 
     """Where the slope saturates, Newton's model overshoots. So model the row as height·|d| + ½h·d² about
     the nearest cusp, with the same slope and curvature at the row's own distance d."""
     plan, r = chooser.plan, chooser.r
-    structure, part = plan.structure, len(plan.structure.hinges)
+    structure, part = plan.structure, cusp_part(plan.structure)
     cusps = np.unique(structure.cusps)
     reach = 2 * plan.margin + 2e-13 * np.abs(cusps)
-    middle = (
-        structure.curve(cusps - reach, plan.margin)[1] + structure.curve(cusps + reach, plan.margin)[1]
-    ) / 2
+    middle = (structure.curve(cusps - reach, plan.margin)[1] + structure.curve(cusps + reach, plan.margin)[1]) / 2
     cusp = structure.nearest_cusp(r)
     d, sign = r - cusp, np.copysign(1.0, r - cusp)
     height = np.maximum(sign * (slope - middle[cusps.searchsorted(cusp)]) - curvature * np.abs(d), 0.0)
@@ -241,9 +235,17 @@ def _keep_cusps(chooser: _Chooser, total: Fold, slope: Array, curvature: Array) 
     return index, u
 
 
+def cusp_part(structure: Structure) -> int:
+    """Parts are numbered in this order: the hinges, the cusp, the walls, the peak's two sides."""
+    return len(structure.hinges)
+
+
 def first_wall(structure: Structure) -> int:
-    """The part number of the first wall. The peak's two sides follow the walls."""
-    return len(structure.hinges) + 1
+    return cusp_part(structure) + 1
+
+
+def first_peak(structure: Structure) -> int:
+    return first_wall(structure) + len(structure.walls)
 
 
 def _fold_extremes(chooser: _Chooser, total: Fold) -> None:
@@ -260,15 +262,11 @@ def _fold_extremes(chooser: _Chooser, total: Fold) -> None:
             mask = np.zeros(len(r), dtype=bool)
             mask[-block.start % plan.stride :: plan.stride] = True
         index = chooser.choose(part, mask)
-        total.kept.append(
-            chooser.copy(part, index, excess[index].copy(), 0.0, np.inf, 0.0, 0.0, gain[index], False)
-        )
+        total.kept.append(chooser.copy(part, index, excess[index].copy(), 0.0, np.inf, 0.0, 0.0, gain[index], False))
         if mask is not None:
             excess[mask if chooser.present is None else mask | ~chooser.present] = -np.inf
             index = _largest(excess, plan.worst)
-            total.worst.append(
-                chooser.copy(part, index, excess[index], 0.0, np.inf, 0.0, 0.0, gain[index], False)
-            )
+            total.worst.append(chooser.copy(part, index, excess[index], 0.0, np.inf, 0.0, 0.0, gain[index], False))
     for _, t in structure.smooth_peaks:
         live = np.abs(weighted) >= total.top - 50 * t
         live &= True if chooser.present is None else chooser.present
@@ -293,8 +291,7 @@ def _merge(plan: Plan, parts: list[Fold]) -> Fold:
     if total.crossed <= plan.limit:
         total.kept = [kept for part in parts for kept in part.kept]
     total.worst = [
-        Kept.join(list(wall)).largest(plan.worst)
-        for wall in zip(*(part.worst for part in parts), strict=True)
+        Kept.join(list(wall)).largest(plan.worst) for wall in zip(*(part.worst for part in parts), strict=True)
     ]
     total.inside = [values for part in parts for values in part.inside]
     for j, (_, t) in enumerate(plan.structure.smooth_peaks):

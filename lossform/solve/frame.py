@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from lossform.data.arrays import Array, Matrix, row_max
 from lossform.data.rows import Block
@@ -26,13 +26,14 @@ class Frame:
     mass: Array  # mean|z-column|
     blur: Array  # mean|z-column|·|θ-column|: how rounding in the residuals reaches the gradient
     magnitude: Array  # mean|θ-column|
+    unseen: Array | None  # X's null directions in z, if T mixes them with the others
 
     @classmethod
     def of(cls, survey: Survey, side: Side, cap: Array | float, pull: float) -> "Frame":
         """`cap` bounds the size of coefficients; `pull` is the loss's typical slope, or 0 if unknown."""
-        spread, weight, given = survey.levels[1], survey.rows.weight, side.program
+        spread, weight, given = survey.levels.spread, survey.rows.weight, side.program
         T, seen = _basis(survey, side, cap, pull)
-        sums = survey.pilot.total(lambda block: _absolute_moments(block, seen), sum) / survey.pilot.weight
+        sums = survey.pilot.sum(lambda block: _absolute_moments(block, seen)) / survey.pilot.weight
         M, factors, program, scales = T, given.b, Program.empty(T.shape[1]), np.empty(0)
         if side.parts:
             d = len(T)
@@ -54,13 +55,25 @@ class Frame:
             own = given.integer - d
             program = program._replace(integer=own + T.shape[1], grain=1 / scales[own])
         reach = spread * np.concatenate([[1.0], np.minimum(row_max(T[1:]), 1 / survey.shape.spread), scales])
-        return cls(side, T, seen, M, reach, factors, program, sums[:-1, 0], sums[:-1], sums[-1])
+        null, unseen = survey.shape.null[-T.shape[1] :], None
+        if side.parts and null.size and not side.has_loss and seen[:, -null.shape[1] :].any():
+            unseen = np.linalg.qr(linalg.solve_triangular(T[-len(null) :], null))[0]
+        return cls(side, T, seen, M, reach, factors, program, sums[:-1, 0], sums[:-1], sums[-1], unseen)
+
+    @property
+    def k(self) -> int:
+        """The number of entries of z that move θ."""
+        return self.T.shape[1]
 
     @cached_property
-    def row_floor(self) -> Array:
-        """A size for the rows of the side's own variables, should their terms vanish. Rows in θ alone get none."""
-        own = abs(self.side.program.A[:, len(self.T) :]) @ self.reach[len(self.T) :]
-        return 1e-3 * own + 1e-100 * self.reach[0] / self.row_factors
+    def own_floor(self) -> Array:
+        """A size for each row that has some of the side's own variables, should its terms nearly vanish."""
+        return 1e-3 * abs(self.side.program.A[:, len(self.T) :]) @ self.reach[len(self.T) :]
+
+    @cached_property
+    def cancellation(self) -> Array:
+        """The size of the terms that cancel when a gradient in θ, of slopes of size 1, is turned into z."""
+        return self.magnitude @ np.abs(self.seen) + (self.mass == 0)
 
     @cached_property
     def snapper(self) -> Snapper:
@@ -96,26 +109,21 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     if not side.parts:
         T = shape.whiten if shape.whiten.shape[1] else np.zeros((d, 1))
         return T, T
-    spread, program = survey.levels[1], side.program
+    spread, program = survey.levels.spread, side.program
     if shape.constant:  # the data gives these columns no unit, so the side's rows must
         A, varying = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.constant]])
-        shape = shape.rescaled(
-            _balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0)
-        )
+        shape = shape.rescaled(_balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0))
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
-        hold += (
-            np.sqrt(program.P.diagonal()[:d] * spread / force)
-            + (program.heights() @ abs(program.A))[:d] / force
-        )
+        hold += np.sqrt(program.P.diagonal()[:d] * spread / force) + (program.heights() @ abs(program.A))[:d] / force
     T = np.column_stack([shape.whiten, shape.null])
     if np.square(T * hold[:, None]).sum(axis=0).max() < 10:
         return T, np.column_stack([shape.whiten, 0 * shape.null])
     first = d - len(shape.root)
     T = np.zeros_like(T)
     T[first:] = np.linalg.inv(np.linalg.qr(np.vstack([shape.root, np.diag(hold[first:])]), mode="r"))
-    return T, T - shape.null @ (shape.root[shape.whiten.shape[1] :] @ T[first:])
+    return T, shape.seen(T)
 
 
 def _balance(program: Program, known: Matrix, own: Matrix, spread: float, default: float) -> Array:

@@ -12,8 +12,8 @@ from scipy import sparse
 from scipy.optimize import brentq
 
 from lossform.data.arrays import Array, Matrix, row_max
-from lossform.solve.certificate import project
 from lossform.solve.cones import polar_derivative
+from lossform.solve.kkt import project
 from lossform.solve.normal import factor
 from lossform.solve.request import Answer, Request
 from lossform.terms.program import Program
@@ -87,9 +87,7 @@ def _hessian_rows(program: Program, x: Array, v: Array, gain: Array) -> tuple[Ma
     return stacked, np.concatenate(weights)
 
 
-def _step_length(
-    program: Program, x: Array, dx: Array, along: Array, v: Array, slope: float, bend: float
-) -> float:
+def _step_length(program: Program, x: Array, dx: Array, along: Array, v: Array, slope: float, bend: float) -> float:
     """Where the slope along the step, which only rises, comes near 0; at most 1."""
 
     def slope_at(t: float) -> float:

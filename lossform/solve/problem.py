@@ -57,9 +57,7 @@ class Problem:
 
     def fit(self, settings: Settings, start: Array | None = None) -> Fit:
         if self.rows.lazy and not settings.reduce:
-            raise InputError(
-                "reduce=False needs all the rows at once. Leave it on, or call compute() on the data."
-            )
+            raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
         if (fit := solve_wide(self.terms, self.m, self.rows, settings, start)) is not None:
             return fit
         with own_threads(self.rows.p):

@@ -5,11 +5,12 @@ from scipy import sparse
 
 from lossform.data.arrays import Array, row_max, with_ones
 from lossform.errors import Infeasible, Unbounded
-from lossform.solve.certificate import Yardstick, infeasibility, project
 from lossform.solve.fold import PART, first_wall
+from lossform.solve.kkt import Yardstick, infeasibility, project
 from lossform.solve.polish import polish
 from lossform.solve.request import Answer, Request, Settings
-from lossform.solve.view import Task, View
+from lossform.solve.task import Task
+from lossform.solve.view import View
 from lossform.terms.program import Program
 
 
@@ -23,9 +24,7 @@ def prove_failure(view: View, scaled: Program, complete: bool) -> None:
         if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
             raise Infeasible
     exact = (
-        complete
-        and not (structure.curved or task.settings.rough)
-        and (view.plan.band == np.inf or structure.quadratic)
+        complete and not (structure.curved or task.settings.rough) and (view.plan.band == np.inf or structure.quadratic)
     )
     if exact and may_fall(task) and _falls_for_ever(scaled, deadline):
         raise Unbounded
@@ -42,8 +41,8 @@ def _constraints(view: View) -> Program:
     """The side's constraints and the kept rows' walls, in θ, where rows that differ still look different."""
     side, structure = view.task.frame.side, view.task.structure
     parts = [side.program]
-    if structure.walls and view.kept is not None:
-        keys, X, table = view.kept
+    if structure.walls and view.small.kept is not None:
+        keys, X, table = view.small.kept
         walls = np.isin(keys // PART - first_wall(structure), range(len(structure.walls)))
         A = with_ones(X[walls]) * table[5, walls, None]
         parts.append(Program.of_rows(A, table[0, walls] + A @ view.theta, 0.0, np.inf))
@@ -62,9 +61,7 @@ def _relaxed(program: Program) -> Program:
 def _solve(program: Program, deadline: float) -> Answer:
     m, k = program.A.shape
     yardstick = Yardstick(np.ones(m), np.full(k, 1e-3), np.ones(k))
-    return polish(
-        Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0
-    )
+    return polish(Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0)
 
 
 def _is_infeasible(program: Program, deadline: float) -> bool:
@@ -82,9 +79,7 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
     u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
     size = np.abs(u).max(initial=0.0)
     return bool(
-        size > 1e-9
-        and np.abs(u @ A).max() < 1e-7 * size
-        and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2)
+        size > 1e-9 and np.abs(u @ A).max() < 1e-7 * size and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2)
     )
 
 
@@ -107,9 +102,7 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
         },
     )
     flat = flat._replace(A=flat.A if isinstance(flat.A, np.ndarray) else sparse.csr_array(flat.A))
-    recession = Program.stack(
-        [program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k
-    )
+    recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
     identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
     d = _solve(recession._replace(P=identity), deadline).z
     if d is None or not (length := np.abs(d).max()) > 0:

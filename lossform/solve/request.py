@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.solve.certificate import Yardstick, errors
+from lossform.solve.kkt import Yardstick, errors
 from lossform.terms.program import Program
 
 

@@ -55,9 +55,9 @@ class Side:
                 )
                 block = replace(rows, origin=None).check().whole
             coefs = np.random.default_rng(0).standard_normal((3, m.p)) * np.minimum(
-                survey.levels[1] / survey.shape.spread, cap
+                survey.levels.spread / survey.shape.spread, cap
             )
-            middle = (survey.origin[0] + survey.levels[0]) * m.has_intercept
+            middle = (survey.origin[0] + survey.levels.middle) * m.has_intercept
             typical = [np.append(middle - coef @ survey.origin[1:], coef) for coef in coefs]
             typical = typical if near is None else [near + 1e-6 * (theta - near) for theta in typical]
             compiled = compile_terms(m, trees, constraints, block, typical)

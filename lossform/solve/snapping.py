@@ -31,9 +31,7 @@ class Snapper:
             large = program.by_cone(self.pattern @ (np.abs(x) > 1e-10 * reach))
             vanished = self.homogeneous & (large == 0) & (held | (program.heights() == 0))
             x[vanished @ self.pattern > 0] = 0.0
-        close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(
-            targets
-        )
+        close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(targets)
         x[columns[close]] = targets[close]
         if len(self.pairs):
             trust = reach.copy()

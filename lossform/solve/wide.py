@@ -12,7 +12,8 @@ from lossform.data.survey import survey
 from lossform.data.threads import own_threads
 from lossform.errors import NotConverged
 from lossform.result import Fit
-from lossform.solve.driver import duals_by_name, report, solve, solve_for_view
+from lossform.solve.driver import find, solve
+from lossform.solve.report import duals_by_name, report
 from lossform.solve.request import Settings
 from lossform.terms.constraints import Bounds
 from lossform.terms.declaration import Declaration, Terms
@@ -27,10 +28,7 @@ def solve_wide(terms: Terms, m: Symbols, rows: Rows, settings: Settings, start: 
     if rows.p <= WIDE or rows.lazy or not settings.reduce:
         return None
     parts, none = terms.penalty.parts if terms.penalty else (), np.arange(0)
-    if (
-        any(term.on_columns(m, none) is None for _, term in parts)
-        or sum(term.by_groups for _, term in parts) > 1
-    ):
+    if any(term.on_columns(m, none) is None for _, term in parts) or sum(term.by_groups for _, term in parts) > 1:
         return None
     if any(type(term).unresisted is not Penalty.unresisted for _, term in parts):
         return _by_working_set(terms, m, rows, settings, start)
@@ -38,17 +36,13 @@ def solve_wide(terms: Terms, m: Symbols, rows: Rows, settings: Settings, start: 
 
 
 @np.errstate(all="ignore")
-def _by_working_set(
-    terms: Terms, m: Symbols, rows: Rows, settings: Settings, start: Array | None
-) -> Fit | None:
+def _by_working_set(terms: Terms, m: Symbols, rows: Rows, settings: Settings, start: Array | None) -> Fit | None:
     """Fit some columns. Of the others, add those whose gradient the penalty cannot hold at 0. Repeat."""
     structure = terms.loss.at_scale(np.inf).structure(m.n)
     boxes = [function.ends(m) if isinstance(function, Bounds) else None for _, function in terms.constraints]
     if structure is None or structure.smooth_peaks or None in boxes:
         return None
-    ends = [
-        (sign, end) for box in boxes for sign, end in zip((-1, 1), box or (), strict=True) if end is not None
-    ]
+    ends = [(sign, end) for box in boxes for sign, end in zip((-1, 1), box or (), strict=True) if end is not None]
     X, y, w, _ = block = rows.whole
     parts = sorted(
         terms.penalty.parts if terms.penalty else (), key=lambda part: part[1].by_groups
@@ -88,34 +82,26 @@ def _by_working_set(
         count = min(max(np.count_nonzero(chosen), 40), np.count_nonzero(score))
         chosen[np.argsort(-score)[: count or int(not chosen.any())]] = True
         columns = np.flatnonzero(chosen)
-        declared = Declaration.of(
-            _on_columns(terms, m, columns), Symbols(m.n, len(columns), None, terms.intercept)
-        )
+        declared = Declaration.of(_on_columns(terms, m, columns), Symbols(m.n, len(columns), None, terms.intercept))
         kept = np.append(0, columns + 1)
         try:
             with own_threads(len(columns)):
                 found = survey(Rows(X[:, columns], y, w), terms.intercept)
                 how = settings._replace(tol=max(settings.tol, 1e-3)) if rough else settings
-                view, loss, status = solve_for_view(
-                    declared, found, how, theta[kept] if theta[1:].any() else None
-                )
+                outcome = find(declared, found, how, theta[kept] if theta[1:].any() else None)
         except NotConverged as error:
             raise NotConverged(str(error), error.fit and _spread(error.fit, m, columns)) from None
-        fit = report(view, loss, status)
+        view, fit = outcome.view, report(outcome)
         theta[1:], theta[kept] = 0.0, np.append(fit.intercept, fit.coef)
         score, blocked = excess(view.slopes(fit.residuals), theta[1:])
         score[chosen] = 0.0
-        if status != "optimal" or (score.max() <= settings.tol and view.gap <= settings.tol):
+        if fit.status != "optimal" or (score.max() <= settings.tol and view.gap <= settings.tol):
             break
         rough = rough and np.count_nonzero(score) > len(columns) / 10
     for dual, inside in zip(blocked, fit.duals, strict=True):
         dual[columns] = inside
-    names = [
-        name for (name, _), box in zip(terms.constraints, boxes, strict=True) for name in _names(name, box)
-    ]
-    return replace(
-        _spread(fit, m, columns), gap=max(view.gap, float(score.max())), duals=duals_by_name(names, blocked)
-    )
+    names = [name for (name, _), box in zip(terms.constraints, boxes, strict=True) for name in _names(name, box)]
+    return replace(_spread(fit, m, columns), gap=max(view.gap, float(score.max())), duals=duals_by_name(names, blocked))
 
 
 def _names(name: Any, box: Any) -> list[Any]:
@@ -124,16 +110,9 @@ def _names(name: Any, box: Any) -> list[Any]:
 
 
 def _on_columns(terms: Terms, m: Symbols, columns: Array) -> Terms:
-    require_memory(
-        12 * len(columns) ** 2, f"A fit with {len(columns):,} active columns", "Use a stronger penalty."
-    )
-    parts = tuple(
-        (k, term.on_columns(m, columns)) for k, term in (terms.penalty.parts if terms.penalty else ())
-    )
-    bounds = (
-        Bounds(*(None if end is None else end[columns] for end in box.ends(m)))
-        for _, box in terms.constraints
-    )
+    require_memory(12 * len(columns) ** 2, f"A fit with {len(columns):,} active columns", "Use a stronger penalty.")
+    parts = tuple((k, term.on_columns(m, columns)) for k, term in (terms.penalty.parts if terms.penalty else ()))
+    bounds = (Bounds(*(None if end is None else end[columns] for end in box.ends(m))) for _, box in terms.constraints)
     return terms._replace(penalty=Penalty.summing(parts), constraints=tuple((None, box) for box in bounds))
 
 
@@ -145,9 +124,7 @@ def _spread(fit: Fit, m: Symbols, columns: Array) -> Fit:
 
 def _in_row_space(terms: Terms, m: Symbols, rows: Rows, settings: Settings) -> Fit | None:
     """With coef = Q·γ/√α for an orthonormal basis Q of the rows of X/√α, the ridge is ½‖γ‖², and γ has n entries."""
-    alphas = sum(
-        (k * term.stiffness(m) for k, term in (terms.penalty.parts if terms.penalty else ())), np.zeros(m.p)
-    )
+    alphas = sum((k * term.stiffness(m) for k, term in (terms.penalty.parts if terms.penalty else ())), np.zeros(m.p))
     if terms.penalty and not alphas.all():
         return None
     require_memory(
@@ -161,9 +138,7 @@ def _in_row_space(terms: Terms, m: Symbols, rows: Rows, settings: Settings) -> F
     X = X - centre
     scale = np.sqrt(alphas) if terms.penalty else np.abs(X).max(axis=0) + ~X.any(axis=0)
     X /= scale
-    order = np.argsort(
-        -np.abs(X).max(axis=0)
-    )  # with pivoting, this keeps small columns accurate beside large ones
+    order = np.argsort(-np.abs(X).max(axis=0))  # with pivoting, this keeps small columns accurate beside large ones
     Q, R, pivots = linalg.qr(X[:, order].T, mode="economic", pivoting=True)
     design = R.T[pivots.argsort()]
     inner = terms._replace(penalty=Ridge(1.0) if terms.penalty else None)

@@ -38,9 +38,7 @@ def compare(
     if not isinstance(model, Model):
         labels, models = read_models(model)
         errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), trimmed_error, how)
-        return Fits(
-            labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors)
-        )
+        return Fits(labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors))
     if model.terms.loss.needs_scale:  # so that all solve one and the same problem
         model = replace(model, loss=model.on(rows).fit(read_settings()).loss)
     if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):

@@ -14,8 +14,8 @@ from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.model import Model, require_model
 from lossform.progress import progress
-from lossform.result import Effort, Fit, column_labels
-from lossform.solve.driver import pose
+from lossform.result import Fit, column_labels
+from lossform.solve.posing import pose
 from lossform.solve.problem import Problem
 from lossform.solve.request import Settings
 from lossform.table import Table
@@ -47,9 +47,7 @@ class Intervals(Table):
         )
         theta, unit = np.append(fit.intercept, fit.coef), np.eye(len(null))
         se, ends = spread.of(unit, level)
-        invalid[NO_SPREAD] = ~(se > 1e-11 * np.abs(theta)) & ~np.any(
-            [self._pinned, *invalid.values()], axis=0
-        )
+        invalid[NO_SPREAD] = ~(se > 1e-11 * np.abs(theta)) & ~np.any([self._pinned, *invalid.values()], axis=0)
         bad = np.any(list(invalid.values()), axis=0)
         se[bad], ends[bad] = np.nan, np.nan
         self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
@@ -75,8 +73,7 @@ class Intervals(Table):
         Z = with_ones(read_new(X, len(self.fit.coef), self.fit.names))
         ends = self._spread.of(Z, self.level)[1]
         estimable = (
-            np.abs(Z @ self._null)
-            <= 1e-7 * np.abs(Z) @ np.abs(self._null).max(axis=1, keepdims=True, initial=0.0)
+            np.abs(Z @ self._null) <= 1e-7 * np.abs(Z) @ np.abs(self._null).max(axis=1, keepdims=True, initial=0.0)
         ).all(axis=1)
         ends[~estimable | Z[:, self._pinned].any(axis=1)] = np.nan
         return ends
@@ -127,7 +124,7 @@ def intervals(
     problem.declared.require_alike("Intervals treat rows as a random sample")
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
         fit = problem.fit(Settings())
-        task = pose(replace(problem.declared, loss=fit.loss), problem.survey, Settings(), Effort())
+        task = pose(replace(problem.declared, loss=fit.loss), problem.survey)
         theta, structure, side = np.append(fit.intercept, fit.coef), task.structure, task.frame.side
         whiten, null = (
             np.apply_along_axis(side.to_user, 0, M) - np.eye(len(theta), 1) * side.origin[0] if M.size else M
@@ -160,18 +157,14 @@ def intervals(
         plain = not (problem.declared.costs or binding or cluster is not None)
         root = _sandwich(problem, structure, fit.residuals) if plain and method != "bootstrap" else None
         if root is not None:
-            return Intervals(
-                fit, Spread(theta, root @ whiten.T, freedom, False), level, "sandwich", invalid, null
-            )
+            return Intervals(fit, Spread(theta, root @ whiten.T, freedom, False), level, "sandwich", invalid, null)
         if method == "sandwich":
             raise InputError(
                 "Sandwich errors are not valid with a penalty, a binding constraint, clusters, or few rows on one "
                 'side of a kink. Use method="bootstrap".'
             )
         spread = _bootstrap(problem, theta, cluster, draws, freedom, np.random.default_rng(seed))
-        return Intervals(
-            fit, spread, level, "bootstrap" if cluster is None else "cluster bootstrap", invalid, null
-        )
+        return Intervals(fit, spread, level, "bootstrap" if cluster is None else "cluster bootstrap", invalid, null)
 
 
 def _pinned(side: Any, theta: Array) -> Array:

@@ -73,7 +73,5 @@ def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> 
         constraint = _Beyond(X, neighbour.predict(X), side)
         constrained = problem.with_terms(terms._replace(constraints=(*terms.constraints, (None, constraint))))
         fit = constrained.fit(settings, np.append(fit.intercept, fit.coef))
-        fit = replace(
-            fit, duals=fit.duals[:-1] if isinstance(fit.duals, list) else dict(list(fit.duals.items())[:-1])
-        )
+        fit = replace(fit, duals=fit.duals[:-1] if isinstance(fit.duals, list) else dict(list(fit.duals.items())[:-1]))
     return fit

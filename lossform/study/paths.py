@@ -45,9 +45,7 @@ class Fits(Table):
             while name in columns:
                 name = f"coef {name}"
             columns[name] = values
-        unfinished = [
-            f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"
-        ]
+        unfinished = [f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"]
         super().__init__(columns, notes=unfinished)
 
     def predict(self, X: Any) -> Array:
@@ -89,9 +87,7 @@ def _next_guess(thetas: list[Array]) -> Array:
 def read_models(models: Any) -> tuple[dict[str, list[Any]], list[Model]]:
     """The models, and columns that tell them apart: the dict's keys, or the parameters that vary."""
     if isinstance(models, Model) or not hasattr(models, "__iter__"):
-        raise InputError(
-            "Give several models: a list, such as [lf.Model(lf.Huber(d)) for d in deltas], or a dict."
-        )
+        raise InputError("Give several models: a list, such as [lf.Model(lf.Huber(d)) for d in deltas], or a dict.")
     listed = [require_model(model) for model in (models.values() if isinstance(models, Mapping) else models)]
     if not listed:
         raise InputError("There are no models. Give at least one.")
@@ -118,8 +114,6 @@ def _parameters(model: Model) -> dict[str, float]:
             entry.name: getattr(term, entry.name) for entry in (fields(term) if is_dataclass(term) else ())
         }
         found |= {
-            f"{type(term).__name__}.{name}": float(value)
-            for name, value in values.items()
-            if isinstance(value, Real)
+            f"{type(term).__name__}.{name}": float(value) for name, value in values.items() if isinstance(value, Real)
         }
     return found

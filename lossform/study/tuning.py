@@ -82,8 +82,7 @@ def held_out_errors(
             part, held = rows.take(train), rows.block(test)
             share, w = part.weight / rows.weight, held.weigh(np.ones(len(test)))
             scaled = [
-                model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty)
-                for model in models
+                model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models
             ]
             for i, fit in enumerate(follow(scaled, part, how)):
                 errors[i, j] = score(held.residuals(np.append(fit.intercept, fit.coef)), w)
@@ -102,9 +101,7 @@ def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Arr
     if hasattr(folds, "split") and not isinstance(folds, str):
         folds = folds.split(rows.X, rows.y, groups)
     elif groups is not None:
-        raise InputError(
-            "groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn."
-        )
+        raise InputError("groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn.")
     elif np.isscalar(folds) or folds is None:
         count, fold = require_count(folds, "folds", 2, present.sum()), np.full(rows.n, -1)
         fold[present] = np.random.default_rng(seed).permutation(present.sum()) % count

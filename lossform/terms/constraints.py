@@ -126,9 +126,7 @@ class Linear(Constraint):
         def end(value: Any, default: float) -> Array | None:
             values = as_numbers(value, "An end of Linear", default).reshape(-1)
             if len(values) not in (1, len(A)):
-                raise InputError(
-                    f"Linear's A has {len(A)} rows but an end has {len(values)}. Give one a row."
-                )
+                raise InputError(f"Linear's A has {len(A)} rows but an end has {len(values)}. Give one a row.")
             return None if value is None else np.full(len(A), values)
 
         return A, end(self.lower, -np.inf), end(self.upper, np.inf)

@@ -1,7 +1,7 @@
 """A model's terms, called once on the symbols of one data set and sorted by how they can be solved."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -45,11 +45,7 @@ class Rule(NamedTuple):
 
     @property
     def what(self) -> str:
-        shown = (
-            f"{self.form.text} of {type(self.source).__name__}"
-            if isinstance(self.form, Limit)
-            else text(self.form)
-        )
+        shown = f"{self.form.text} of {type(self.source).__name__}" if isinstance(self.form, Limit) else text(self.form)
         return shown if self.name is None else f"{self.name!r} ({shown})"
 
 
@@ -85,8 +81,12 @@ class Declaration:
         return self.loss.at_scale(float("inf")).structure(self.m.n)
 
     @cached_property
-    def walls(self) -> Structure:
-        return Structure(walls=tuple(wall for rule in self.rules for wall, _ in rule.walls or ()))
+    def walls(self) -> tuple[Wall, ...]:
+        return tuple(wall for rule in self.rules for wall, _ in rule.walls or ())
+
+    def structure(self, loss: Structure | None) -> Structure:
+        """A loss's structure, if any, within the walls."""
+        return replace(loss or Structure(), walls=self.walls) if self.walls or not loss else loss
 
     @cached_property
     def trees(self) -> list[tuple[str, Any]]:
@@ -126,9 +126,7 @@ def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
     elif isinstance(given, list | tuple | Iterator):
         entries = list(given)
         for i, entry in enumerate(entries):
-            yield from _flatten(
-                f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what
-            )
+            yield from _flatten(f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what)
     else:
         raise InputError(
             f"{what} returned {given!r}. Return CVXPY constraints on m, such as [m.coef >= 0]. "

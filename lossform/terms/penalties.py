@@ -41,9 +41,7 @@ class Penalty(Term):
             return value
         if isinstance(value, list | tuple) and value:
             return sum(map(cls.of, value[1:]), cls.of(value[0]))
-        require_function(
-            value, "penalty", "one such as lf.Lasso(1), or a function such as lambda m: cp.tv(m.coef)"
-        )
+        require_function(value, "penalty", "one such as lf.Lasso(1), or a function such as lambda m: cp.tv(m.coef)")
         return OwnPenalty(value)
 
     @classmethod
@@ -146,10 +144,7 @@ class GroupLasso(Penalty):
                 raise InputError(f"groups has {len(groups)} labels for {m.p} columns. Give one a column.")
             _, labels, sizes = np.unique(groups, return_inverse=True, return_counts=True)
             return np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
-        members = [
-            [column_number(name, m.p, m.names) for name in np.array(group, object, ndmin=1)]
-            for group in groups
-        ]
+        members = [[column_number(name, m.p, m.names) for name in np.array(group, object, ndmin=1)] for group in groups]
         return [np.array(group) for group in members if group]
 
     def __call__(self, m: Symbols) -> Any:

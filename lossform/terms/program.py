@@ -78,9 +78,7 @@ class Program(NamedTuple):
             cones += [group._replace(rows=group.rows + row) for group in part.cones]
             integer.append(place[part.integer])
             row, column = row + len(part.b), column + width - shared
-        b, lo, hi, soft = (
-            np.concatenate(field) for field in zip(*(part[3:7] for part in programs), strict=True)
-        )
+        b, lo, hi, soft = (np.concatenate(field) for field in zip(*(part[3:7] for part in programs), strict=True))
         grain = np.concatenate([part.grain for part in programs])
         A = A if is_dense else sparse.vstack(A, format="csr")
         return cls(P, c, A, b, lo, hi, soft, tuple(cones), np.concatenate(integer), grain)
@@ -97,6 +95,14 @@ class Program(NamedTuple):
         if sparse.issparse(self.A):
             M = sparse.csr_array(M)
         return self._replace(P=M.T @ self.P @ M, c=self.c @ M, A=self.A @ M)
+
+    def with_quadratic(self, H: Array) -> "Program":
+        """With ½zᵀHz added, on the first variables."""
+        if isinstance(self.P, np.ndarray):
+            return self._replace(P=self.P + (H if len(H) == len(self.P) else np.pad(H, (0, len(self.P) - len(H)))))
+        padded = sparse.csr_array(H)
+        padded.resize(self.P.shape)
+        return self._replace(P=self.P + padded)
 
     def centred(self, z: Array) -> "Program":
         """The program in the step from z."""
@@ -116,9 +122,7 @@ class Program(NamedTuple):
         """The same problem with z and r counted in `unit`, and u in `pull`."""
         P, c, A, b, lo, hi, soft, cones, integer, grain = self
         k = unit / pull
-        return Program(
-            P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit
-        )
+        return Program(P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit)
 
     def in_cone(self) -> Array:
         mask = np.zeros(len(self.b), dtype=bool)
@@ -135,9 +139,7 @@ class Program(NamedTuple):
 
     def heights(self) -> Array:
         """The largest finite slope of each hinge."""
-        return np.maximum(
-            np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0)
-        )
+        return np.maximum(np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0))
 
     def value(self, z: Array) -> float:
         """The objective of a program without soft rows, taking its constraints as met."""

@@ -178,21 +178,15 @@ def _row_structure(f: Formula) -> Structure:
     inside = np.concatenate([[2 * left[0] - 1], (right[:-1] + left[1:]) / 2, [2 * right[-1] + 1]])
     curvatures = _evaluate(f, inside)[2]
     first = np.flatnonzero(np.append(True, curvatures[1:] != curvatures[:-1]))
-    pieces = zip(
-        edges[first].tolist(), [*edges[first[1:]].tolist(), np.inf], curvatures[first].tolist(), strict=True
-    )
+    pieces = zip(edges[first].tolist(), [*edges[first[1:]].tolist(), np.inf], curvatures[first].tolist(), strict=True)
     bends = []
     for a, b, h in pieces:
         knot = min(max(a, 0.0), b)
         bends += [Hinge(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
     value, slope, _ = _evaluate(f, np.zeros(1))
-    structure = Structure(
-        (*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0])
-    )
+    structure = Structure((*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
     expected = _evaluate(f, inside)[1]
-    if not np.allclose(
-        structure.derivatives(inside, 0.0)[0], expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()
-    ):
+    if not np.allclose(structure.derivatives(inside, 0.0)[0], expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()):
         raise Unreadable  # the certificate trusts this structure, so it must be the user's function
     return structure
 

@@ -1,7 +1,7 @@
 """What the engine needs to know of a loss, and of constraints on all the residuals."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -111,12 +111,13 @@ class Structure:
     def asymptote(self) -> "Structure":
         """A loss without curves that grows as this one does far out, and so is unbounded when this one is."""
         near, far = (self.derivatives(np.array([-size, size]), 0.0)[0] for size in (1e60, 1e90))
-        lo, hi = np.where(
-            np.isfinite(far) & np.isclose(near, far, rtol=1e-9, atol=0), far, [-np.inf, np.inf]
-        ).tolist()
+        lo, hi = np.where(np.isfinite(far) & np.isclose(near, far, rtol=1e-9, atol=0), far, [-np.inf, np.inf]).tolist()
         hinges = (Hinge(lo, hi, soft=float(hi - lo == np.inf)),) if lo < hi else ()
-        peak = self.peak + sum(k for k, _ in self.smooth_peaks)
-        return Structure(hinges, tilt=0.0 if hinges else lo, peak=peak, walls=self.walls)
+        return Structure(hinges, tilt=0.0 if hinges else lo, peak=self.sharpened().peak, walls=self.walls)
+
+    def sharpened(self) -> "Structure":
+        """With each smooth peak at temperature 0."""
+        return replace(self, peak=self.peak + sum(k for k, _ in self.smooth_peaks), smooth_peaks=())
 
     def nearest_cusp(self, r: Array) -> Array | float:
         cusps = np.unique(self.cusps)

@@ -35,9 +35,7 @@ def rewrite(tree: Any, rule: Callable[[Any], Any]) -> Any:
 
 def substitute(tree: Any, replacements: dict[int, Any]) -> Any:
     """Replace variables, given by their ids."""
-    return rewrite(
-        tree, lambda node: replacements.get(node.id, node) if isinstance(node, cp.Variable) else node
-    )
+    return rewrite(tree, lambda node: replacements.get(node.id, node) if isinstance(node, cp.Variable) else node)
 
 
 def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
@@ -160,9 +158,7 @@ def _factored(x: Any, Q: Any, what: str) -> Any:
     scale[scale == 0] = 1.0
     values, vectors = np.linalg.eigh(sign * (Q + Q.T) / 2 / np.outer(scale, scale))
     if values[0] < -1e-10 * values[-1]:
-        raise InputError(
-            f"{what} is not convex: the matrix in quad_form is indefinite. Give a semidefinite one."
-        )
+        raise InputError(f"{what} is not convex: the matrix in quad_form is indefinite. Give a semidefinite one.")
     values[values < 1e-15 * values[-1]] = 0.0
     return sign * cp.sum_squares((vectors * np.sqrt(values)).T * scale @ cp.vec(x, order="F"))
 
@@ -174,9 +170,7 @@ def with_sparse_products(tree: Any) -> Any:
         if not isinstance(arg, cp.Constant) or sparse.issparse(arg.value) or arg.ndim not in (1, 2):
             return arg
         return cp.Constant(
-            sparse.csr_array(
-                arg.value.reshape((1, -1) if place == 0 else (-1, 1)) if arg.ndim == 1 else arg.value
-            )
+            sparse.csr_array(arg.value.reshape((1, -1) if place == 0 else (-1, 1)) if arg.ndim == 1 else arg.value)
         )
 
     def rule(node: Any) -> Any:

@@ -75,8 +75,6 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
     if len(request.program.integer) or (settings.rough and raw.iterations and raw.status == "optimal"):
         return unpolished._replace(error=0.0)
     effort.gap = error = request.error(raw.z, raw.u)
-    if raw.status != "optimal" and (
-        settings.options or settings.seconds_left < 0
-    ):  # the user's limit stopped it
+    if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it
         return unpolished._replace(error=error)
     return polish(request, raw.z, raw.u, error)

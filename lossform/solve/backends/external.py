@@ -65,16 +65,12 @@ def solve(name: str, request: Request) -> Answer:
         try:
             verbose = options.pop("verbose", False)
             with nullcontext() if verbose else redirect_stdout(StringIO()):  # OSQP and SCS print their errors
-                raw = _waiting(
-                    lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1
-                )
+                raw = _waiting(lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1)
         except TimeoutError:
             return Answer(None, u, "user_limit")
         except Exception as error:  # each solver has its own types
             if settings.options:
-                raise InputError(
-                    f"{name} refused solver_options ({error}). See its own list of options."
-                ) from error
+                raise InputError(f"{name} refused solver_options ({error}). See its own list of options.") from error
             return Answer(None, u, "solver_error")
         if name in INTERRUPTED and INTERRUPTED[name](raw):  # these two catch Ctrl-C themselves
             raise KeyboardInterrupt
@@ -139,9 +135,7 @@ def _problem(program: Program) -> tuple[cp.Problem, cp.Variable, Any, float]:
     for group in program.cones:
         constraints += _in_cones(group, cp.reshape(part(group.rows.ravel()), group.rows.shape, order="C"))
     if len(program.integer):
-        constraints.append(
-            z[program.integer] / program.grain == cp.Variable(len(program.integer), integer=True)
-        )
+        constraints.append(z[program.integer] / program.grain == cp.Variable(len(program.integer), integer=True))
     rows = total == b if m else None
     constraints.append(cp.Variable() == 0 if rows is None else rows)  # SCS needs a row
     return cp.Problem(cp.Minimize(cost), constraints), z, rows, factor

@@ -64,9 +64,7 @@ def interior_point(request: Request, shrink: float) -> Answer:
     count = max(np.count_nonzero(bounded), 1)
     inset = np.minimum(width / 2, 1 / max(np.count_nonzero(width == np.inf), 1))
     u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
-    if (
-        c.any() and (span := np.where(width < np.inf, width, 0.0)).any()
-    ):  # all as far across their boxes as balances c
+    if c.any() and (span := np.where(width < np.inf, width, 0.0)).any():  # all as far across their boxes as balances c
         sweep, base = span @ A, np.where(span > 0, lo, u)
         u = base + span * np.clip(sweep @ (c - base @ A) / (sweep @ sweep + 1e-300), 0.002, 0.998)
     s = np.where(bounded, [u - lo, hi - u], 1.0)
@@ -98,9 +96,7 @@ def interior_point(request: Request, shrink: float) -> Answer:
         residual = u @ A - c if linear else u @ A - c - P @ z
         _, _, dlam, primal, dual = newton(None)
         reached = np.vdot(s + min(dual, 1) * ds, lam + min(primal, 1) * dlam) / count
-        trust = min(
-            3 * primal, 3 * dual, 1.0
-        )  # the second-order term misleads if the predictor was cut short
+        trust = min(3 * primal, 3 * dual, 1.0)  # the second-order term misleads if the predictor was cut short
         target = (mu * min(reached / (mu + 1e-300), 1) ** 3 - trust * ds * dlam) / s
         dz, along, dlam, primal, dual = newton(target if mask is None else target * mask)
         fraction = 0.9 + 0.099 * min(primal, dual, 1.0)

@@ -1,0 +1,77 @@
+"""The ways to pose a fit. The check depends on none of them, so the next can be tried when one fails."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from lossform.data.arrays import Array, row_max
+from lossform.data.survey import Survey
+from lossform.result import Effort
+from lossform.solve.frame import Frame
+from lossform.solve.request import Settings
+from lossform.solve.side import Side
+from lossform.solve.task import Residuals, Task, typical_slope
+from lossform.solve.view import View
+from lossform.terms.declaration import Declaration
+
+
+def pose(
+    declared: Declaration,
+    survey: Survey,
+    settings: Settings = Settings(),
+    effort: Effort | None = None,
+    out: Residuals | None = None,
+    whole: bool = False,
+    cap: Array | float = np.inf,
+    near: Array | None = None,
+) -> Task:
+    """If `whole`, the loss goes to CVXPY with the other expressions. `cap` and `near` are as for `Side.of`."""
+    structure = declared.structure(None if whole else declared.loss_structure)
+    side = Side.of(declared, survey, cap, whole, near)
+    if len(side.program.integer):  # one solve must do, since no check can follow it
+        if structure.curved:
+            return pose(declared, survey, settings, effort, out, whole=True)
+        settings = settings._replace(reduce=False)
+    pull = typical_slope(structure, survey, survey.levels.spread) if side.parts else 0.0
+    return Task(survey, structure, Frame.of(survey, side, cap, pull), settings, effort or Effort(), out)
+
+
+def tasks(declared: Declaration, survey: Survey, settings: Settings, failed: list[View]) -> Iterator[Task]:
+    """The caller adds the best view of each task that fails to `failed`."""
+    rows, given = survey.rows, declared.loss_structure
+    out = None if rows.lazy else Residuals(np.empty(rows.n))
+    task = partial(pose, declared, survey, settings, Effort(), out)
+    whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
+    # In the data's own units.
+    yield (first := task(whole))
+    side = first.frame.side
+    if side.parts and not len(side.program.integer):
+        # With the user's expressions scaled for the point just found.
+        for _ in range(2 * bool(side.compiled and side.program.cones)):
+            yield task(whole, near=side.to_user(failed[-1].theta))
+        # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
+        for cap in _caps(first):
+            yield task(whole, cap)
+        # With each capped at the size that it has in the best point so far.
+        for _ in range(4):
+            best = min(failed, key=lambda view: view.objective if view.violation < 1e-3 else np.inf)
+            yield task(whole, np.abs(best.theta[1:]) + first.frame.reach[1 : rows.p + 1].min())
+    # A loss that defeats Newton's method goes to CVXPY whole.
+    if first.structure.curved and settings.solver == "auto" and not rows.lazy and rows.n * rows.p < 5e6:
+        yield task(whole=True)
+
+
+def _caps(task: Task) -> Array:
+    """From the largest unit down to the smallest that the data, the constraints or the penalties suggest."""
+    frame, d, spread = task.frame, len(task.frame.T), task.survey.levels.spread
+    program, top = frame.side.as_given, spread * np.abs(frame.T[1:]).max()
+    sizes = row_max(program.A[:, 1:d])
+    stated = np.abs(program.b[sizes > 0]) / sizes[sizes > 0]
+    pull = task.slope_at(spread) or np.inf
+    linear, quadratic = np.abs(frame.program.c).max() / pull, frame.program.P.diagonal().max() * spread / pull
+    heavy = max(linear, np.sqrt(quadratic), 1.0)
+    bottom = min(frame.reach[1:d].min(), stated[stated > 0].min(initial=1.0), top / heavy)
+    if not 0 < bottom < np.inf:
+        return np.empty(0)
+    return np.geomspace(top, bottom, int(np.clip(np.log10(top / bottom) / 2.5 + 2, 2, 16)))[1:]
