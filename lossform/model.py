@@ -158,8 +158,11 @@ def read_settings(
     tol: float = 1e-7,
     time_limit: float | None = None,
     solver_options: Any = None,
+    **unknown: Any,
 ) -> Settings:
     """Checked options. The time limit starts now."""
+    if unknown:
+        raise InputError(f"There is no option {min(unknown)!r}. Use solver, reduce, tol, time_limit or solver_options.")
     name = str(solver).lower()
     if name != "auto" and name not in backends.installed():
         raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")

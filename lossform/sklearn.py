@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from lossform.combinatorial.consensus import ransac
 from lossform.combinatorial.medians import theil_sen
 from lossform.data.arrays import Array
-from lossform.data.inputs import Named
+from lossform.data.inputs import Named, require_same_index
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.terms.losses import L2, Huber
@@ -43,6 +43,7 @@ class _Estimator(RegressorMixin, BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any, method: Callable[..., Any], least_rows: int = 1) -> Self:
+        require_same_index({"X": X, "y": y})
         # lossform finds NaN during its first pass, which saves scikit-learn's pass for it.
         X, y = validate_data(
             self,
@@ -156,7 +157,7 @@ def _members(term: Any) -> dict[str, Any]:
 
 
 def _nested(prefix: str, term: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in _members(term).items():
         found |= {f"{prefix}__{name}": value} | _nested(f"{prefix}__{name}", value)
     return found

@@ -239,3 +239,18 @@ def test_a_subset_fit_is_the_models_fit_with_its_share_of_the_penalty(loss, pena
     ]
     found = lf.theil_sen(x, y, lf.Model(loss, penalty, intercept=False), subset_size=5)
     assert found.coef[0] == pytest.approx(np.median(fits), abs=1e-7)
+
+
+@pytest.mark.parametrize("method", METHODS[:3])
+@pytest.mark.parametrize("where", ["X", "y"])
+@pytest.mark.parametrize("p, share", [(10, 0.45), (20, 0.3), (40, 0.2)])
+def test_many_columns_where_no_random_subset_is_clean(method, where, p, share):
+    X, y, bad = contaminated(2000, p, share, where)
+    fit = method(X, y)
+    assert np.abs(fit.coef - 2).max() < 0.1 and not fit.inliers[bad].any()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_more_columns_than_rows_is_refused(method):
+    with pytest.raises(lf.InputError, match="leave no row out"):
+        method(*make_data(20, 30), lf.Model(lf.L2(), lf.Lasso(1.0)))

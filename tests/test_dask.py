@@ -1,6 +1,7 @@
 """Dask data gives the in-memory answer, on the local scheduler and on a cluster."""
 
 import os
+import pickle
 
 import cvxpy as cp
 import dask
@@ -109,6 +110,7 @@ def test_ransac():
         lf.ransac(X, y, threshold=3),
     )
     np.testing.assert_allclose(theta(fit), theta(expected), atol=0.02)
+    fit = pickle.loads(pickle.dumps(fit))
     assert isinstance(fit.inliers, da.Array)
     np.testing.assert_array_equal(fit.inliers.compute(), np.abs(y - fit.predict(X)) <= 3)
 
@@ -134,5 +136,6 @@ def test_rows_are_never_collected_silently():
         with pytest.raises(lf.InputError, match="all the rows at once"):
             work()
     X[30_001, 2] = np.nan
-    with pytest.raises(lf.InputError, match="row 30001, column 2"):
-        lf.fit(da.from_array(X, (9000, -1)), y)
+    for method in (lf.fit, lf.ransac):
+        with pytest.raises(lf.InputError, match="row 30001, column 2"):
+            method(da.from_array(X, (9000, -1)), y)

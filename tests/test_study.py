@@ -88,12 +88,13 @@ def test_quantiles_do_not_cross(offset):
 def test_sandwich_errors_match_statsmodels_and_quantreg():
     X, y = make_data(2000)
     X[:, 0] += 1e4
-    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC1", use_t=True)
+    expected = sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC2", use_t=True)
     found = lf.intervals(lf.Model(lf.L2()), X, y, 0.9)
-    np.testing.assert_allclose([found.intercept, *found.coef], expected.conf_int(0.1), rtol=1e-6)
-    np.testing.assert_allclose(
-        found.band(X[:5]), expected.get_prediction(sm.add_constant(X)[:5]).conf_int(alpha=0.1), rtol=1e-6
-    )
+    np.testing.assert_allclose([found.intercept_se, *found.se], expected.bse, rtol=1e-6)
+    # The degrees of freedom are Satterthwaite's, a third of statsmodels' here, which widens by a thousandth.
+    np.testing.assert_allclose(np.diff(found.coef), np.diff(expected.conf_int(0.1))[1:], rtol=2e-3)
+    band = expected.get_prediction(sm.add_constant(X)[:5]).conf_int(alpha=0.1)
+    np.testing.assert_allclose(found.band(X[:5]), band, atol=2e-3 * np.diff(band).max())
     X[:, 0] -= 1e4
     np.testing.assert_allclose(lf.intervals(lf.Model(), X, y).se, sm.RLM(y, sm.add_constant(X)).fit().bse[1:], rtol=0.1)
     np.testing.assert_allclose(
@@ -128,6 +129,7 @@ def test_the_bootstrap_is_seeded_and_sees_clusters():
     "model, invalid",
     [
         (lf.Model(lf.LInf()), [1, 1, 1, 1]),
+        (lf.Model(lf.Quantile(0.999)), [1, 1, 1, 1]),
         (lf.Model(lf.L2(), constraints=lambda m: m.residuals <= 0), [1, 1, 1, 1]),
         (lf.Model(lf.L2(), constraints=lf.Bounds(upper=1.5)), [1, 0, 0, 0]),
         (lf.Model(lf.L1(), lf.Lasso([0, 0, 50, 0])), [0, 0, 1, 0]),
@@ -174,3 +176,42 @@ def test_plots_draw_on_the_given_axes_and_keep_names_as_text():
         np.abs(fit.residuals) > 2.5 * fit.loss.delta / 1.345
     )
     plt.close(figure)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 6])
+def test_intervals_for_a_rare_dummy_cover_or_are_withheld(count):
+    rng, ends = np.random.default_rng(count), []
+    for _ in range(300):
+        X = np.column_stack([rng.normal(size=100), np.arange(100) < count])
+        ends.append(lf.intervals(lf.Model(lf.L2()), X, rng.normal(size=100)).coef[1])
+    low, high = np.transpose(ends)
+    assert np.mean((low > 0) | (high < 0)) <= 0.08
+    assert np.isnan(low).mean() > 0.9 if count < 3 else 0.92 <= np.mean((low < 0) & (high > 0)) <= 0.98
+
+
+def test_a_warm_start_leaves_no_intercept_behind():
+    X, y = make_data()
+    models = [lf.Model(lf.L2()), lf.Model(lf.L2(), intercept=False)]
+    found = lf.path(models, X, y + 10)
+    assert found.intercept[1] == 0
+    np.testing.assert_allclose(found.coef[1], np.linalg.lstsq(X, y + 10)[0])
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda models, X, y: lf.tune(models, X, y, np.arange(60) % 5),
+        lambda models, X, y: lf.tune(models, X, y, GroupKFold(3)),
+        lambda models, X, y: lf.tune(models, X, y, score="mae"),
+        lambda models, X, y: lf.tune(models, X, y, score=lambda r, w: np.nan),
+        lambda models, X, y: lf.tune(models, X, y, seed=-1),
+        lambda models, X, y: lf.path(models, X, y, nonesuch=1),
+        lambda models, X, y: lf.path(models[0], X, y),
+        lambda models, X, y: lf.compare(models, X, y, solvers=["scs"]),
+        lambda models, X, y: lf.quantiles(X, y, [0.5, 1.0]),
+        lambda models, X, y: lf.intervals(models[0], X, y, cluster=pd.Series(["a", None] * 30, dtype="string")),
+    ],
+)
+def test_bad_arguments(work):
+    with pytest.raises(lf.InputError):
+        work([lf.Model(lf.L2()), lf.Model(lf.L1())], *make_data())

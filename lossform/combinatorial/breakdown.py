@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from lossform.combinatorial.search import RobustFit, Search
-from lossform.data.arrays import Array, weighted_median
+from lossform.combinatorial.starts import inner_halves
+from lossform.data.arrays import Array, dense, weighted_median
 from lossform.data.inputs import require_count
 from lossform.data.lazy import read_in_memory
 from lossform.data.threads import own_threads
@@ -95,14 +96,18 @@ def bisquare_weights(r: Array, reach: Any) -> Array:
 
 def best_start(search: Search, criterion: Criterion, largest: float = np.inf) -> Array:
     """Many starts get two steps on a few rows; fewer and fewer get more steps on more, up to `largest` rows."""
-    rank = search.batch.rank
-    z = search.require(search.candidates(STARTS, rank, exhaustive=True))
+    rank, until = search.batch.rank, 1e-9 * search.batch.spread
     few = max(300, 12 * rank)
-    for rows, steps, survivors in ((few, 0, 150), (few, 2, 10), (5 * few, 15, 2), (25 * few, 15, 1)):
-        stage = search.stage(min(rows, largest))
-        if steps or search.n > 2 * few:  # on few rows, every start gets its steps
-            z = stage.improve(z, partial(criterion.weigh, w=stage.w), steps, 1e-9 * search.batch.spread)
-            z = z[np.argsort(criterion.cost(stage.residuals(z), stage.w) + search.batch.penalties(z))[:survivors]]
+    stage = search.stage(min(few, largest))
+    z = search.require(search.candidates(STARTS, rank, exhaustive=True))
+    if search.n > 2 * few:  # on fewer rows, every start gets its steps
+        z = z[np.argsort(criterion.cost(stage.residuals(z), stage.w))[:150]]
+    halves = inner_halves(dense(stage.block.X), stage.y)
+    z = np.concatenate([z, stage.improve(np.tile(np.median(z, axis=0), (len(halves), 1)), lambda r: halves, 1)])
+    for rows, steps, survivors in ((few, 2, 10), (5 * few, 15, 2), (25 * few, 15, 1)):
+        stage = stage if rows == few else search.stage(min(rows, largest))
+        z = stage.improve(z, partial(criterion.weigh, w=stage.w), steps, until)
+        z = z[np.argsort(criterion.cost(stage.residuals(z), stage.w) + search.batch.penalties(z))[:survivors]]
     return z
 
 

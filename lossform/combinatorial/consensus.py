@@ -89,7 +89,7 @@ def ransac(
         fit, _ = search.finish(search.stage(np.inf).improve(contest.leader[None], agrees, 200)[0], agrees)
         inliers = agrees(fit.residuals)
         if rows.w is not None:
-            inliers = inliers & rows.rowwise(lambda block: block.w > 0)
+            inliers = inliers & rows.rowwise(_is_present)
         share = contest.vote.share if rows.lazy else rows.whole.weigh(inliers).sum() / rows.weight
         reached = _confidence(share, search.n, size, trials)
         result = RansacFit(
@@ -170,10 +170,16 @@ class Contest:
         if len(rivals):
             rows = self.search.survey.rows
             tally = rows.sum(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold))
+            if not np.isfinite(tally).all():
+                rows.check()
             for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
                 vote = Vote(round(weight / rows.weight, 12), -squares, int(count))
                 if self.merit(vote) > self.merit(self.vote):
                     self.vote, self.leader = vote, line
+
+
+def _is_present(block: Block) -> Array:
+    return block.weigh(np.ones(len(block.y))) > 0
 
 
 def _agrees(r: Any, threshold: float) -> Any:
@@ -185,7 +191,7 @@ def _tally(thetas: Array, threshold: float, block: Block) -> Array:
     sizes = np.abs(block.y[:, None] - block.project(thetas))
     w = block.weigh(np.ones(len(block.y)))
     inside = (sizes <= threshold).astype(float)
-    return np.array([w.dot(inside), w.dot(np.minimum(sizes, threshold) ** 2), np.sign(w).dot(inside)])
+    return np.array([w.dot(inside), w.dot(np.minimum(sizes, threshold) ** 2 + 0 * sizes), np.sign(w).dot(inside)])
 
 
 def _clean_chance(share: float, n: int, size: int) -> float:

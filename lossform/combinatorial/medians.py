@@ -59,7 +59,8 @@ def theil_sen(
         raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("theil_sen", model, rows, settings, seed)
-        size, slopes, found = search.size(subset_size, "subset_size"), None, {}
+        size, slopes = search.size(subset_size, "subset_size"), None
+        found: dict[str, Any] = {}
         bounds = _slope_bounds(search) if size == 2 and model.intercept and x is not None else None
         if x is not None and bounds is not None:
             slopes = Slopes(x, rows.whole.y)

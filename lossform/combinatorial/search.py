@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import EPS, Array, dense
-from lossform.data.inputs import require_count
+from lossform.data.inputs import read_seed, require_count
 from lossform.data.rows import Block, Rows
 from lossform.errors import InputError, NotConverged
 from lossform.model import Model, require_model
@@ -48,9 +48,7 @@ class Search:
     def __init__(self, method: str, model: Model, rows: Rows, settings: Settings, seed: Any) -> None:
         self.problem, self.settings = require_model(model).on(rows), settings
         self.problem.declared.require_alike(f"{method} fits subsets of the rows")
-        self.rng = np.random.default_rng(
-            seed if seed is None or isinstance(seed, np.random.Generator) else require_count(seed, "seed", 0)
-        )
+        self.rng = read_seed(seed)
         self.survey = survey = self.problem.survey
         if self.problem.declared.rules:  # so that constraints in conflict are reported as such
             declared = self.problem.declared
@@ -64,6 +62,11 @@ class Search:
             raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
         self.pool = survey.sample if rows.lazy else survey.rows  # the rows that subsets are drawn from
         self.n = self.pool.n if self.pool.w is None else int(np.count_nonzero(self.pool.w))
+        if self.batch.rank == self.n < rows.p + model.intercept:
+            raise InputError(
+                f"{method} can leave no row out: {rows.p} columns fit any {self.n} sample rows exactly. "
+                "Use fewer columns, or lf.fit with a robust loss and a penalty."
+            )
 
     @property
     def expired(self) -> bool:
@@ -83,6 +86,8 @@ class Search:
             Z, y = self.batch.design(block).reshape(*part.shape, -1), block.y.reshape(part.shape)
             sound = self._mend(Z, y, attempts=0 if every else 2 * self.batch.rank)
             pieces += [self.batch.fit(Z[sound], y[sound])] if sound.any() else []
+            if pieces and self.expired:
+                break
         z = np.concatenate(pieces) if pieces else np.empty((0, len(self.batch.side.c)))
         return z[np.isfinite(z).all(axis=1)]
 
@@ -201,7 +206,7 @@ class Stage:
     """Some rows, on which many candidates are scored and improved at once."""
 
     def __init__(self, batch: Batch, block: Block) -> None:
-        self.batch, self.Z, self.y = batch, batch.design(block), block.y
+        self.batch, self.block, self.Z, self.y = batch, block, batch.design(block), block.y
         self.w = block.weigh(np.ones(len(block.y)))
         self.w = self.w / self.w.sum()
 

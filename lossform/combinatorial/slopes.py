@@ -97,7 +97,7 @@ class Slopes:
 
     def _order(self, t: float) -> Array:
         """By y − t·x, in twice the usual precision so that no pair is put on the wrong side of t."""
-        (t_high, t_low), (x_high, x_low) = _halves(np.float64(t)), _halves(self.x)
+        (t_high, t_low), (x_high, x_low) = _halves(np.array(t)), _halves(self.x)
         product = t * self.x
         error = ((t_high * x_high - product) + t_high * x_low + t_low * x_high) + t_low * x_low
         rough, rest = _exact_sum(self.y, -product)

@@ -135,6 +135,11 @@ def require_count(value: Any, what: str, low: int, high: float = np.inf) -> int:
     return int(value)
 
 
+def read_seed(seed: Any) -> np.random.Generator:
+    given = seed is None or isinstance(seed, np.random.Generator)
+    return np.random.default_rng(seed if given else require_count(seed, "seed", 0))
+
+
 def require_numeric_columns(schema: Mapping[Any, Any], what: str) -> None:
     for name, dtype in schema.items():
         if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)):

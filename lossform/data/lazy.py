@@ -78,7 +78,7 @@ class LazyRows(Rows):
         return self.first.p
 
     @property
-    def weight(self) -> float:  # type: ignore[override]
+    def weight(self) -> float:
         return self.total_weight
 
     def _each(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> list[tuple[Any, int]]:
@@ -123,6 +123,7 @@ def predict_lazily(X: Any, coef: Array, intercept: float, names: Names) -> Any:
         predict(X._meta)  # so that a missing column is reported now
         return X.map_partitions(predict, meta=np.empty(0))
     X = _as_table(X)
+    predict(np.empty((0, X.shape[1])))
     return X.map_blocks(predict, drop_axis=1, meta=np.empty(0))
 
 
@@ -143,8 +144,11 @@ def _partitions(given: dict[str, Any]) -> list[Any]:
     """For each partition, a delayed dict of the pieces of X, y and the weights that lie in it."""
     import dask
     import dask.array as da
+    from dask.delayed import Delayed
 
     X, pieces = given["X"], {}
+    if any(isinstance(data, Delayed) for data in given.values()):
+        raise InputError("Delayed objects have no rows to go by. Wrap them with dask.array.from_delayed.")
     if all(hasattr(data, "map_partitions") and data.npartitions == X.npartitions for data in given.values()):
         # One expression, so that Dask reads each file once and splits X and y alike.
         meta = (None, object)

@@ -38,7 +38,9 @@ def first_guess(task: Task, start: Array | None = None) -> tuple[Array, Duals]:
     x = np.zeros(len(frame.side.program.c))
     if start is not None:
         x[:d] = start
-        x[0] -= survey.origin[0] - survey.origin[1:] @ start[1:]
+        x[0] = (start[0] - survey.origin[0] + survey.origin[1:] @ start[1:]) * frame.side.declared.m.has_intercept
+        if not frame.side.parts:  # no step could undo a part that the data cannot see
+            x[:d] = survey.shape.seen(x[:d]) if survey.shape.null.size else x[:d]
     else:
         x[0] = middle * frame.side.declared.m.has_intercept
         if survey.pilot.n > 2 * d:

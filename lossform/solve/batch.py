@@ -23,7 +23,7 @@ from lossform.terms.declaration import Declaration
 from lossform.terms.program import Program
 from lossform.terms.structure import Hinge, Structure
 
-STACKED_NUMBERS = 500_000  # entries in one stacked program
+STACKED_NUMBERS = 150_000  # entries in one stacked program
 
 
 class Batch:
@@ -61,10 +61,8 @@ class Batch:
     def fit(self, Z: Array, y: Array) -> Array:
         """The model's fit to each set of rows: Z is sets × rows × columns."""
         count, size, _ = Z.shape
-        if size == self.k == self.rank:
-            z = solve_each(Z, y)
-        else:
-            z = _least_squares(Z.mT @ Z, (y[:, None] @ Z)[:, 0])
+        square = size == self.k == self.rank
+        z = solve_each(Z, y) if square else _least_squares(Z.mT @ Z, (y[:, None] @ Z)[:, 0])
         if size <= self.rank and self.favours_zero and not self.declared.costs:
             redo = self._infeasible(z)  # the others pass through their rows, which no loss can better
         else:
@@ -109,7 +107,7 @@ class Batch:
         side = self.side
         if len(side.c) > self.k or side.cones:
             return np.ones(len(z), dtype=bool)
-        return infeasibility(side._replace(b=side.b - z @ dense(side.A).T)).any(axis=1)
+        return np.count_nonzero(infeasibility(side._replace(b=side.b - z @ dense(side.A).T)), axis=1) > 0
 
     def _stacked(self, own: Program, extra: int, sizes: Array) -> Array:
         """Solve side + own for each set. `own` has a leading axis of sets, and `extra` variables after z."""
@@ -124,14 +122,18 @@ class Batch:
             units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2)
             program = _block_diagonal(self.side, part, extra, units, np.array([slope(unit) for unit in units]))
             m, k = program.A.shape
-            request = Request(program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), self.settings)
+            settings = Settings(rough=len(units) > 40)  # only a few are worth polishing
+            request = Request(program, np.zeros(m), Yardstick(np.ones(m), np.ones(k), np.ones(k)), settings)
             answer = next(
                 (found for found in backends.answers(request, Effort()) if found.z is not None and found.error < 1e-4),
                 None,
             )
             z = np.full(k, np.nan) if answer is None or answer.z is None else answer.z
             solved.append(z.reshape(len(units), width + extra)[:, :width] * units[:, None])
-        return np.concatenate(solved)
+            if self.settings.seconds_left < 0:
+                break
+        z = np.concatenate(solved)
+        return np.pad(z, ((0, count - len(z)), (0, 0)), constant_values=np.nan)
 
 
 def solve_each(A: Array, b: Array) -> Array:
@@ -161,7 +163,11 @@ def _rows_of(structure: Structure, Z: Array, y: Array, spread: float) -> tuple[P
         tilt += slopes[5]
         for i, rise in enumerate(np.diff(slopes)):
             box = (-rise if i else -np.inf, 0.0, knots[i + 1]) if i < 5 else (0.0, rise if i < 9 else np.inf, knots[i])
-            hinges += (Hinge(*box, (knots[i + 1] - knots[i]) / rise),) if rise > 1e-12 * np.abs(slopes).max() else ()
+            hinges += (
+                (Hinge(box[0], box[1], box[2], (knots[i + 1] - knots[i]) / rise),)
+                if rise > 1e-12 * np.abs(slopes).max()
+                else ()
+            )
     rows = [(1.0, 0.0, Hinge(lo / size, hi / size, knot, soft * size)) for lo, hi, knot, soft in hinges]
     peak = structure.sharpened().peak / size
     rows += [(sign, 1.0, Hinge(0.0, np.inf)) for sign in (1.0, -1.0) if peak]
@@ -201,8 +207,8 @@ def _block_diagonal(side: Program, own: Program, extra: int, units: Array, pulls
         )
         for group in side.cones
     )
-    vectors = (values.ravel() for values in (b / unit, lo / pull, hi / pull, soft * pull / unit))
-    return Program(_diagonal(P * (unit / pull)[..., None]), (c / pull).ravel(), _diagonal(A), *vectors, cones)
+    b, lo, hi, soft = (values.ravel() for values in (b / unit, lo / pull, hi / pull, soft * pull / unit))
+    return Program(_diagonal(P * (unit / pull)[..., None]), (c / pull).ravel(), _diagonal(A), b, lo, hi, soft, cones)
 
 
 def _diagonal(blocks: Array) -> Array:

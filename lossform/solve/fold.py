@@ -98,7 +98,7 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
     total = Fold(present=n, broken=not np.isfinite(r.sum()))
     present = None if block.w is None or block.w.all() else block.w > 0
     if present is not None:
-        r, total.present = r * present, np.count_nonzero(present)
+        r, total.present = r * present, int(present.sum())
     chooser = _Chooser(plan, block, r, before, present)
     if structure.hinges or structure.curves or structure.tilt:
         _fold_sum(chooser, total)
@@ -109,7 +109,7 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
         size = np.abs(r)
         under = size < plan.window[0]
         inside = np.flatnonzero((size <= plan.window[1]) ^ under)
-        total.below = np.count_nonzero(under) if block.w is None else block.w @ under
+        total.below = float(np.count_nonzero(under) if block.w is None else block.w @ under)
         total.inside = [size[inside][None] if block.w is None else np.array([size[inside], block.w[inside]])]
     return total
 
@@ -173,7 +173,8 @@ class _Chooser:
 def _fold_sum(chooser: _Chooser, total: Fold) -> None:
     plan, block, r = chooser.plan, chooser.block, chooser.r
     structure = plan.structure
-    slopes, curvature, withheld = [], 0.0, []
+    curvature: Any = 0.0
+    slopes, withheld = [], []
     if structure.tilt:
         slopes.append(np.full(len(r), structure.tilt))
         total.value += structure.tilt * block.weigh(r).sum()
@@ -195,7 +196,7 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
                 index = np.append(index, crossed) if 0 < len(crossed) <= plan.limit else index
             total.kept.append(chooser.copy(part, index, d[index], hinge.lo, hinge.hi, hinge.soft, u[index]))
             withheld.append((index, u[index].copy()))
-            if index is ALL or np.ndim(h) == 0:
+            if index is ALL or isinstance(h, float):
                 h = 0.0
             else:
                 h[index] = 0.0
@@ -286,7 +287,8 @@ def _largest(values: Array, count: int) -> Array:
 
 def _merge(plan: Plan, parts: list[Fold]) -> Fold:
     added = ("value", "moment", "hessian", "squares", "present", "crossed", "broken", "below")
-    total = Fold(**{name: sum(getattr(part, name) for part in parts) for name in added})
+    sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in added}
+    total = Fold(**sums)
     total.top = max(part.top for part in parts)
     if total.crossed <= plan.limit:
         total.kept = [kept for part in parts for kept in part.kept]

@@ -42,13 +42,11 @@ class Frame:
             program = given.substituted(M)
             if survey.shape.null.shape[1] > survey.shape.constant and isinstance(program.A, np.ndarray):
                 # A row that the data can see must not seem to depend on a null direction through rounding.
-                unseen = np.flatnonzero(~seen.any(axis=0) & (np.count_nonzero(T[1:], axis=0) > 1))
+                blind = np.flatnonzero(~seen.any(axis=0) & (np.count_nonzero(T[1:], axis=0) > 1))
                 noise = (
-                    1e-11
-                    * np.abs(given.A[:, :d])
-                    @ ((T[:, unseen] != 0) / np.append(1.0, survey.shape.spread)[:, None])
+                    1e-11 * np.abs(given.A[:, :d]) @ ((T[:, blind] != 0) / np.append(1.0, survey.shape.spread)[:, None])
                 )
-                program.A[:, unseen] *= np.abs(program.A[:, unseen]) > noise
+                program.A[:, blind] *= np.abs(program.A[:, blind]) > noise
             sizes = program.by_cone(row_max(program.A))
             factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
             program = program.with_rows_scaled(factors).in_units(1.0, weight)

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array, row_max, with_ones
+from lossform.data.arrays import Array, row_max, scale_rows, with_ones
 from lossform.errors import Infeasible, Unbounded
 from lossform.solve.fold import PART, first_wall
-from lossform.solve.kkt import Yardstick, infeasibility, project
+from lossform.solve.kkt import Yardstick, infeasibility
 from lossform.solve.polish import polish
 from lossform.solve.request import Answer, Request, Settings
 from lossform.solve.task import Task
@@ -94,14 +94,9 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
     """
     k = len(program.c)
     sizes = row_max(program.P)
-    flat = Program.empty(k)._replace(
-        A=program.P[sizes > 0] / sizes[sizes > 0, None],
-        **{
-            name: np.full(np.count_nonzero(sizes), value)
-            for name, value in (("b", 0.0), ("lo", -np.inf), ("hi", np.inf), ("soft", 0.0))
-        },
-    )
-    flat = flat._replace(A=flat.A if isinstance(flat.A, np.ndarray) else sparse.csr_array(flat.A))
+    A = scale_rows(program.P[sizes > 0], 1 / sizes[sizes > 0])
+    zeros = np.zeros(A.shape[0])
+    flat = Program(0 * program.P, 0 * program.c, A, zeros, zeros - np.inf, zeros + np.inf, zeros)
     recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
     identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
     d = _solve(recession._replace(P=identity), deadline).z
@@ -109,7 +104,5 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
         return False
     d = d / length
     there = recession.centred(d)
-    scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(
-        project(there._replace(lo=-1.0, hi=1.0, cones=()), there.b)
-    )
+    scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(there.b)
     return bool(infeasibility(there).max(initial=0.0) < 1e-10 and recession.value(d) < -1e-7 * scale)

@@ -1,11 +1,13 @@
 """A view as a `Fit`, in the user's terms."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import Array
+from lossform.data.rows import Block
 from lossform.result import Fit
 from lossform.solve.fold import PART, first_wall
 from lossform.solve.snapping import Snapper
@@ -27,7 +29,7 @@ def report(outcome: Outcome, residuals: Any = None) -> Fit:
     if residuals is None and task.out and task.out.x is view.x:
         residuals = task.out.values
     elif residuals is None:
-        residuals = task.survey.rows.rowwise(lambda block: block.residuals(theta))
+        residuals = task.survey.rows.rowwise(partial(Block.residuals, theta=theta))
     open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)
     checked = status not in ("unchecked", "estimate")
     return Fit(

@@ -97,7 +97,7 @@ def _by_working_set(terms: Terms, m: Symbols, rows: Rows, settings: Settings, st
         score[chosen] = 0.0
         if fit.status != "optimal" or (score.max() <= settings.tol and view.gap <= settings.tol):
             break
-        rough = rough and np.count_nonzero(score) > len(columns) / 10
+        rough = rough and int(np.count_nonzero(score)) > len(columns) / 10
     for dual, inside in zip(blocked, fit.duals, strict=True):
         dual[columns] = inside
     names = [name for (name, _), box in zip(terms.constraints, boxes, strict=True) for name in _names(name, box)]

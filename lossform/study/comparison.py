@@ -36,6 +36,8 @@ def compare(
     read_settings(tol=tol, time_limit=time_limit)
     how = {"tol": tol, "time_limit": time_limit}
     if not isinstance(model, Model):
+        if solvers is not None or reduce is not False:
+            raise InputError("solvers and reduce are for comparing solvers on one model. Give one model, or drop them.")
         labels, models = read_models(model)
         errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), trimmed_error, how)
         return Fits(labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors))
@@ -69,8 +71,8 @@ def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
         if isinstance(way, Mapping):  # options, with the solver's name among them or as the label
             options = {key: value for key, value in way.items() if key != "solver"}
             way = way.get("solver", label), options.get("solver_options", options)
-        name, options = (way, None) if isinstance(way, str) else way
-        ways.append((str(label), {"solver": name, "solver_options": options}))
+        name, settings = way if isinstance(way, tuple | list) and len(way) == 2 else (way, None)
+        ways.append((str(label), {"solver": name, "solver_options": settings}))
     if not ways:
         raise InputError("solvers is empty. Name at least one, or leave it out for all.")
     return ways

@@ -36,7 +36,8 @@ def quantiles(
     models = {tau: Model(Quantile(tau), penalty, constraints, intercept) for tau in sorted(given)}
     levels = list(models)
     middle = int(np.abs(np.array(levels) - 0.5).argmin())
-    problem, fits = models[levels[middle]].on(read_in_memory(X, y, weights, "quantiles")), {}
+    problem = models[levels[middle]].on(read_in_memory(X, y, weights, "quantiles"))
+    fits: dict[float, Fit] = {}
     for i in progress([*range(middle, len(levels)), *reversed(range(middle))], "quantiles"):
         started, settings, side = perf_counter(), read_settings(**how), int(np.sign(i - middle))
         problem = problem.with_terms(models[levels[i]].terms)

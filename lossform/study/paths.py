@@ -64,7 +64,8 @@ def path(models: Any, X: Any, y: Any, *, weights: Any = None, **how: Any) -> Fit
 
 
 def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Iterator[Fit]:
-    problem, thetas = Problem(sequence[0], rows), []
+    problem = Problem(sequence[0], rows)
+    thetas: list[Array] = []
     for terms in sequence:
         started = perf_counter()
         problem = problem.with_terms(terms)
@@ -104,7 +105,7 @@ def read_models(models: Any) -> tuple[dict[str, list[Any]], list[Model]]:
 
 def _parameters(model: Model) -> dict[str, float]:
     loss, penalty, constraints, _ = model.terms
-    found = {}
+    found: dict[str, float] = {}
     for k, term in (
         *loss.parts,
         *(penalty.parts if penalty else ()),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import require_count
+from lossform.data.inputs import read_seed, require_count
 from lossform.data.lazy import read_in_memory
 from lossform.data.rows import Rows
 from lossform.errors import InputError
@@ -15,6 +15,7 @@ from lossform.progress import progress
 from lossform.result import Fit
 from lossform.study.paths import follow, read_models
 from lossform.table import Table
+from lossform.terms.term import require_function
 
 Score = Callable[[Array, Array], float]
 
@@ -60,7 +61,10 @@ def tune(
     """
     labels, listed = read_models(models)
     rows = read_in_memory(X, y, weights, "tune")
+    require_function(score, "score", "a function of the held-out residuals and their weights")
     errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
+    if np.isnan(errors).any():
+        raise InputError("The score gave NaN. Make it return a number for every fold.")
     best = int(errors.mean(axis=1).argmin())
     return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)))
 
@@ -104,10 +108,15 @@ def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Arr
         raise InputError("groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn.")
     elif np.isscalar(folds) or folds is None:
         count, fold = require_count(folds, "folds", 2, present.sum()), np.full(rows.n, -1)
-        fold[present] = np.random.default_rng(seed).permutation(present.sum()) % count
+        fold[present] = read_seed(seed).permutation(present.sum()) % count
         folds = ((fold != j, fold == j) for j in range(count))
-    numbers = ([np.arange(rows.n)[np.asarray(part)] for part in pair] for pair in folds)
-    pairs = [(train[present[train]], test[present[test]]) for train, test in numbers]
+    try:
+        numbers = [[np.arange(rows.n)[np.asarray(part)] for part in pair] for pair in folds]
+        pairs = [(train[present[train]], test[present[test]]) for train, test in numbers]
+    except (TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"The folds cannot be read ({error}). Give a number, a splitter, or (train, test) pairs."
+        ) from None
     if not pairs or not all(len(train) and len(test) for train, test in pairs):
         raise InputError("A fold has no rows to fit or none to test. Use fewer folds.")
     return pairs

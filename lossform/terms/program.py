@@ -48,7 +48,8 @@ class Program(NamedTuple):
 
     @classmethod
     def empty(cls, k: int) -> "Program":
-        return cls(np.zeros((k, k)), np.zeros(k), np.empty((0, k)), *[np.empty(0)] * 4)
+        none = np.empty(0)
+        return cls(np.zeros((k, k)), np.zeros(k), np.empty((0, k)), none, none, none, none)
 
     @classmethod
     def stack(cls, programs: Sequence["Program"], shared: int) -> "Program":
@@ -58,6 +59,7 @@ class Program(NamedTuple):
         k = shared + sum(len(part.c) - shared for part in programs)
         m = sum(len(part.b) for part in programs)
         is_dense = all(isinstance(part.A, np.ndarray) for part in programs)
+        A: Any
         P, A = (np.zeros((k, k)), np.zeros((m, k))) if is_dense else (sparse.csr_array((k, k)), [])
         c, cones, integer, row, column = np.zeros(k), [], [], 0, shared
         for part in programs:

@@ -163,7 +163,7 @@ def _row_structure(f: Formula) -> Structure:
     nearby = _evaluate(f, right + reach)[1] - _evaluate(f, left - reach)[1]
     jumps = np.where(above - below > 1e-4 * nearby + 1e-14 * np.abs(above), above - below, 0.0)
     kinks = [
-        Hinge(*((0.0, jump) if knot > 0 else (-jump, 0.0)), knot)
+        Hinge(0.0, jump, knot) if knot > 0 else Hinge(-jump, 0.0, knot)
         for knot, jump in zip(knots.tolist(), jumps.tolist(), strict=True)
         if jump and knot
     ]

@@ -127,11 +127,11 @@ class Structure:
         """The sum of the curves. Within `margin` of a cusp their slope goes straight across, or, without
         `bridge`, keeps the value that it has at that distance."""
         cusp = self.nearest_cusp(r)
-        margin = margin + 1e-13 * np.abs(cusp)
+        reach = margin + 1e-13 * np.abs(cusp)
         value, slope, curvature = self._sum_of_curves(r)
-        if len(near := np.flatnonzero(np.abs(r - cusp) < margin)):
-            cusp, margin = (np.broadcast_to(part, r.shape)[near] for part in (cusp, margin))
-            way = np.copysign(margin, r[near] - cusp)
+        if len(near := np.flatnonzero(np.abs(r - cusp) < reach)):
+            cusp, reach = (np.broadcast_to(part, r.shape)[near] for part in (cusp, reach))
+            way = np.copysign(reach, r[near] - cusp)
             _, own, bend = self._sum_of_curves(cusp + way)
             if bridge:
                 bend = (own - self._sum_of_curves(cusp - way)[1]) / (2 * way)

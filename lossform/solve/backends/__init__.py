@@ -72,7 +72,7 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
     settings, unpolished = request.settings, raw._replace(iterations=0)
     if raw.z is None:
         return unpolished
-    if len(request.program.integer) or (settings.rough and raw.iterations and raw.status == "optimal"):
+    if len(request.program.integer) or (settings.rough and raw.iterations and raw.status.startswith("optimal")):
         return unpolished._replace(error=0.0)
     effort.gap = error = request.error(raw.z, raw.u)
     if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it

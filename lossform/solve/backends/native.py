@@ -25,7 +25,7 @@ def solve(request: Request) -> Answer:
     bends = program.P.diagonal().any() or program.soft.any()
     if bends and kinks <= 3 * len(program.c) and (answer := active_set(request)):
         return answer
-    if not kinks or (u.any() and request.error(start.z, u) < 1e-4):
+    if not kinks or (u.any() and request.error(0 * program.c, u) < 1e-4):
         return start
     return interior_point(request, 10 * settings.tol if settings.rough else 1e-6)
 
@@ -62,7 +62,7 @@ def interior_point(request: Request, shrink: float) -> Answer:
     bounded = np.array([lo > -np.inf, hi < np.inf]) & (width > 0)
     mask = None if bounded.all() else bounded.astype(float)
     count = max(np.count_nonzero(bounded), 1)
-    inset = np.minimum(width / 2, 1 / max(np.count_nonzero(width == np.inf), 1))
+    inset = np.minimum(width / 2, 1 / max(int(np.isinf(width).sum()), 1))
     u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
     if c.any() and (span := np.where(width < np.inf, width, 0.0)).any():  # all as far across their boxes as balances c
         sweep, base = span @ A, np.where(span > 0, lo, u)
