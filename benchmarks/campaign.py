@@ -279,11 +279,9 @@ def trial(seed, solver="auto"):
         for name, answer in answers.items()
     }
     if verdicts["lossform"] in ("wrong", "failed"):
-        kind = f"{problem.X.shape} {problem.loss}, {problem.penalty}, {problem.constraint}{', as given' * problem.as_given}"
-        print(
-            f"seed {seed}: {verdicts['lossform']}: {kind} {answers['lossform'][:130] if verdicts['lossform'] == 'failed' else ''}",
-            flush=True,
-        )
+        kind = f"{problem.X.shape} {problem.loss}, {problem.penalty}, {problem.constraint}"
+        why = answers["lossform"][:130] if verdicts["lossform"] == "failed" else ""
+        print(f"seed {seed}: {verdicts['lossform']}: {kind}{', as given' * problem.as_given} {why}", flush=True)
     return verdicts
 
 

@@ -111,7 +111,5 @@ def print_table(cases, only=""):
         ours, theirs = case.score(X, y, result), case.score(X, y, theirs)
         excess = (ours - theirs) / abs(theirs)
         verdict = "met" if best / seconds >= case.target and excess <= case.slack else "**missed**"
-        print(
-            f"| {case.name} | {show(seconds)} | {peers} | {best / seconds:.3g}× | {case.target:g}× {verdict} | {excess:+.0e} |",
-            flush=True,
-        )
+        cells = case.name, show(seconds), peers, f"{best / seconds:.3g}×", f"{case.target:g}× {verdict}"
+        print(f"| {' | '.join(cells)} | {excess:+.0e} |", flush=True)

@@ -19,10 +19,11 @@ def in_r(package, call):
     def fit(X, y):
         with tempfile.NamedTemporaryFile() as file:
             np.column_stack([y, X]).T.tofile(file.name)
-            script = (
-                f'suppressMessages(library({package})); D <- matrix(readBin("{file.name}", "double", {y.size + X.size}), {y.size});'
-                f'y <- D[, 1]; X <- D[, -1]; seconds <- system.time(found <- {call})[3]; cat(sprintf("%.17g", c(seconds, found)))'
-            )
+            script = f"""
+                suppressMessages(library({package}))
+                D <- matrix(readBin("{file.name}", "double", {y.size + X.size}), {y.size}); y <- D[, 1]; X <- D[, -1]
+                seconds <- system.time(found <- {call})[3]
+                cat(sprintf("%.17g", c(seconds, found)))"""
             seconds, *found = map(
                 float,
                 subprocess.run(["Rscript", "-e", script], capture_output=True, check=True).stdout.split(),

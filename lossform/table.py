@@ -81,5 +81,5 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def _cell(value: Any) -> str:
     if isinstance(value, float | np.floating):
         value = float(value)
-        return "-" if np.isnan(value) else f"{value:.2g}" if 0 < abs(value) < 1e-7 else f"{value + 0.0:.6g}"
+        return "-" if np.isnan(value) else f"{value:.2g}" if 0 < abs(value) < 1e-12 else f"{value + 0.0:.6g}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

@@ -200,3 +200,38 @@ def test_a_constraint_on_a_prediction_opens_no_null_direction(loss):
     doubled = np.column_stack([X, X[:, 0] - X[:, 1]])
     fit, clean = (lf.fit(Z, y, loss, constraints=lambda m, Z=Z: m.predict(Z[:1]) <= -9) for Z in (doubled, X))
     assert fit.objective == pytest.approx(clean.objective, rel=1e-9) and np.abs(fit.coef).max() < 1e3
+
+
+@pytest.mark.parametrize("size", [1e5, 1e9, 1e15])
+def test_max_losses_with_one_far_outlier(size):
+    X, y = make_data(200, 3)
+    near, far = (np.where(np.arange(200) == 0, value, y) for value in (1e3, size))
+    mixed = lf.L1() + lf.LInf()
+    np.testing.assert_allclose(theta(lf.fit(X, far, mixed)), theta(lf.fit(X, near, mixed)), rtol=1e-6)
+    excess = lf.fit(X, far, lf.SmoothLInf(1.0)).objective - lf.fit(X, far, lf.LInf()).objective
+    assert -1e-15 * size <= excess <= np.log(400) + 1e-15 * size
+
+
+def test_basis_pursuit():
+    X, y = make_data(30, 100)
+    model = lf.Model(lf.L2(), lf.Lasso(1.0), lambda m: m.residuals == 0)
+    assert_solves(model.fit(X, y), by_cvxpy(model, X, y))
+
+
+@pytest.mark.parametrize("loss", CORE_LOSSES)
+def test_a_thin_ellipsoid(loss):
+    X, y = make_data(200, 3)
+    fit = lf.fit(X, y, CORE_LOSSES[loss], constraints=lambda m: cp.quad_form(m.coef, np.diag([1e16, 1, 1])) <= 1)
+    flat = lf.fit(X[:, 1:], y, CORE_LOSSES[loss], constraints=lambda m: cp.norm2(m.coef) <= 1)
+    assert fit.objective == pytest.approx(flat.objective, rel=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_whole_loss_in_large_units_is_not_called_infeasible(seed):
+    X, y = make_data(20, seed=seed)
+
+    def fit(s):
+        terms = lambda m: 0.3 * s * cp.norm2(m.coef / s), lambda m: cp.sum_squares(m.coef / s) <= 1  # noqa: E731
+        return lf.fit(X, y * s, lambda r: cp.sum_largest(cp.abs(r), 5), *terms)
+
+    assert fit(1e9).objective == pytest.approx(1e9 * fit(1.0).objective, rel=1e-8)

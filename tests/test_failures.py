@@ -51,6 +51,11 @@ def test_other_conflicts(constraints, named, n):
             lf.fit(*make_data(n), loss, constraints=constraints)
 
 
+def test_a_domain_can_be_in_conflict():
+    with pytest.raises(lf.Infeasible, match="constraint 0.*the domain of the penalty"):
+        lf.fit(X, y, lf.L2(), lambda m: -cp.sum(cp.log(m.coef)), lf.Bounds(upper=-1))
+
+
 @pytest.mark.parametrize("n", [60, 5000])
 def test_unbounded_names_the_term(n):
     def reward(m):
@@ -71,6 +76,8 @@ def test_unbounded_names_the_term(n):
         ({"penalty": lambda m: -cp.norm1(m.coef)}, "penalty .* not convex"),
         ({"constraints": lambda m: cp.norm2(m.coef) >= 1}, "constraint .* not convex"),
         ({"loss": lambda r: cp.norm2(r), "weights": np.ones(60)}, "weights have no meaning"),
+        ({"loss": np.abs}, "CVXPY's own functions"),
+        ({"constraints": lambda m: 0 <= m.coef <= 1}, "one <="),
         ({"loss": lambda r: "no"}, "Return a CVXPY expression"),
         ({"constraints": lambda m: True}, "Return CVXPY constraints"),
         ({"constraints": lambda m: m["price"] <= 1}, "no column 'price'"),

@@ -78,3 +78,11 @@ def test_reduced_agrees_with_cvxpy(loss):
     X, y = make_data(8000, seed=3)
     model = lf.Model(LOSSES[loss], lf.Lasso(5.0), lf.Bounds(upper=1.5))
     assert_solves(model.fit(X, y), by_cvxpy(model, X, y))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("loss", CORE_LOSSES)
+def test_every_backend_on_many_tied_rows(solver, loss):
+    X, y = (values.round() for values in make_data(30_000, 5))
+    model = lf.Model(LOSSES[loss], lf.Ridge(5.0), lambda m: m.residuals >= -3)
+    assert model.fit(X, y, solver=solver).objective == pytest.approx(model.fit(X, y).objective, rel=1e-9)

@@ -138,6 +138,12 @@ def test_terms_without_structure(model):
         built = by_cvxpy(model, X, y)
 
 
+def test_a_log_sum_exp_by_hand_is_the_smooth_peak():
+    X, y = make_data(20_000)
+    fit = lf.fit(X, y, lambda r: cp.log_sum_exp(cp.hstack([r, -r]) * 4) / 4)
+    assert fit.solver == "native" and fit.objective == pytest.approx(lf.fit(X, y, lf.SmoothLInf(0.25)).objective)
+
+
 def test_parameters_are_read_at_each_fit():
     X, y = make_data()
     delta, cap = cp.Parameter(nonneg=True), cp.Parameter()

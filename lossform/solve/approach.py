@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.solve.focus import Focus
 from lossform.solve.loop import Stalled, settle
 from lossform.solve.proofs import may_fall
 from lossform.solve.request import Settings
@@ -22,8 +23,12 @@ def minimise(task: Task, x: Array, duals: Duals, warm: bool = False) -> View:
     if task.structure.curved and may_fall(task):  # Newton's method cannot tell far from endless
         with suppress(Stalled):
             minimise(_natively(task, task.structure.asymptote()), x, duals)
-    if task.structure.smooth_peaks and not warm:
-        x = _from_peak(task, x, duals)
+    if task.structure.smooth_peaks and not warm and (sharp := _sharp_solution(task, x, duals)):
+        x, temperature = sharp.x, max(t for _, t in task.structure.smooth_peaks)
+        # Its duals are the smooth peak's slopes at residuals within 40 temperatures of its own.
+        if sharp.passes and 40 * temperature <= task.settings.tol * sharp.fold.top:
+            sharp.folded.loss = Focus(task).glance(x, duals).folded.loss
+            return sharp
     if can_glide(task):
         x, duals, view = glide(task, *((x, duals) if warm else _from_sample(task, x, duals)), warm)
         if view is not None:
@@ -86,9 +91,9 @@ def _rough_solve(task: Task, x: Array, duals: Duals) -> tuple[Array, Duals]:
     return x, duals
 
 
-def _from_peak(task: Task, x: Array, duals: Duals) -> Array:
+def _sharp_solution(task: Task, x: Array, duals: Duals) -> View | None:
     """At a low temperature, a smooth peak's solution is near the sharp one's, and Newton needs that start."""
     structure = task.structure
-    if min(t for _, t in structure.smooth_peaks) > Gauge(task, x).unit * task.survey.top_weight / 10:
-        return x
-    return _best(_natively(task, structure.sharpened()), x, duals).x
+    if min(t for _, t in structure.smooth_peaks) > Gauge(task, x).sizes[-1] * task.survey.top_weight / 30:
+        return None
+    return _best(_natively(task, structure.sharpened()), x, duals)

@@ -8,6 +8,7 @@ import cvxpy as cp
 import numpy as np
 from cvxpy.atoms.elementwise.huber import HuberAtom
 from cvxpy.atoms.elementwise.power import Power
+from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.constraints import Equality, Inequality, NonPos, Zero
 from scipy import sparse
 
@@ -135,7 +136,11 @@ def compile_terms(
         constraint = prepare(constraint)
         slots = [take(shape) for shape in _dual_shapes(constraint)]
         args = [arg + cp.multiply(rate, slot) for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
-        marked.append(constraint.copy(args + constraint.args[len(args) :]))
+        if _is_ball(constraint):  # one cone with a constant bound, which shows how far the variables can move
+            inside = cp.vec(constraint.args[0].args[0], order="F")
+            marked.append(cp.SOC(constraint.args[1] - rate * slots[0][0], inside))
+        else:
+            marked.append(constraint.copy(args + constraint.args[len(args) :]))
         sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
         markers.append([(sign, place, slot.shape) for slot, place in slots])
 
@@ -166,6 +171,13 @@ def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
     if isinstance(constraint, Inequality | Equality):
         return [constraint.shape]
     return [arg.shape for arg in constraint.args]
+
+
+def _is_ball(constraint: cp.Constraint) -> bool:
+    norm, bound = constraint.args[0], constraint.args[-1]
+    if not (isinstance(constraint, Inequality) and isinstance(norm, Pnorm) and not constraint.shape):
+        return False
+    return norm.p == 2 and norm.args[0].is_affine() and bound.is_constant() and bound.value < np.inf
 
 
 def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, Any]:

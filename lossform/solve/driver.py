@@ -68,6 +68,9 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
         outcome = _attempt(task, declared, None if failed else start)
         if outcome.status != "not_converged":
             return outcome
+        unproved = not failed and task.frame.side.has_curved_cost
+        if unproved and (bare := declared.constraints_alone()).rules and _raises(Infeasible, survey, settings, bare):
+            raise Infeasible
         failed.append(outcome.view)
         outcomes.append(outcome)
         if settings.seconds_left < 0 or settings.options:

@@ -11,20 +11,13 @@ from lossform.errors import Infeasible, InputError, Unbounded
 from lossform.solve import backends
 from lossform.solve.request import Settings
 from lossform.terms.declaration import Declaration
-from lossform.terms.losses import L2
 from lossform.terms.program import Program
 
 
 def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], bool]) -> Infeasible:
-    simple = replace(declared, loss=L2(), costs=())
-    base = simple if fails(simple) else declared  # a loss or a penalty can have a domain
-    numbers = _fewest(
-        list(range(len(declared.rules))),
-        lambda kept: fails(replace(base, rules=tuple(declared.rules[i] for i in kept))),
-    )
-    culprits = [f"constraint {i}: {declared.rules[i].what}" for i in numbers]
-    if base is declared:
-        culprits.append("the domain of the loss or the penalty (such as the argument of a log)")
+    base = declared.constraints_alone()
+    numbered = _fewest(list(enumerate(base.rules)), lambda kept: fails(replace(base, rules=tuple(r for _, r in kept))))
+    culprits = [f"constraint {i}: " * (i < len(declared.rules)) + rule.what for i, rule in numbered]
     return Infeasible(f"These cannot all hold: {'; '.join(culprits)}. Relax or remove one of them.")
 
 

@@ -1,12 +1,13 @@
 """Standardised coordinates. A step z, in the units of y, moves the user's variables by M·z."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse
 
-from lossform.data.arrays import Array, Matrix, row_max
+from lossform.data.arrays import Array, Matrix, dense, row_max
 from lossform.data.rows import Block
 from lossform.data.survey import Survey
 from lossform.solve.side import Side
@@ -115,13 +116,22 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     if pull:
         force = pull * survey.rows.weight
         hold += np.sqrt(program.P.diagonal()[:d] * spread / force) + (program.heights() @ abs(program.A))[:d] / force
+    holds = np.vstack([np.diag(hold), *_balls(program, d, spread)])
     T = np.column_stack([shape.whiten, shape.null])
-    if np.square(T * hold[:, None]).sum(axis=0).max() < 10:
+    if np.square(T * hold[:, None]).sum(axis=0).max() + np.square(holds[d:] @ T).sum(axis=0).max() < 10:
         return T, np.column_stack([shape.whiten, 0 * shape.null])
     first = d - len(shape.root)
     T = np.zeros_like(T)
-    T[first:] = np.linalg.inv(np.linalg.qr(np.vstack([shape.root, np.diag(hold[first:])]), mode="r"))
+    T[first:] = np.linalg.inv(np.linalg.qr(np.vstack([shape.root, holds[:, first:]]), mode="r"))
     return T, shape.seen(T)
+
+
+def _balls(program: Program, d: int, spread: float) -> Iterator[Array]:
+    """For each constraint ‖Bθ − c‖ ≤ radius, B scaled so that a step of y's size reaches ten radii."""
+    for kind, rows, _ in program.cones:
+        for cone in rows[(program.b[rows[:, 0]] > 0) & (row_max(program.A[rows[:, 0]]) == 0) & (kind == "soc")]:
+            if len(cone) <= 4 * d:
+                yield dense(program.A[cone[1:], :d]) * (spread / program.b[cone[0]] / 10)
 
 
 def _balance(program: Program, known: Matrix, own: Matrix, spread: float, default: float) -> Array:

@@ -50,7 +50,8 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: fl
     if not len(u):
         return Errors(u, u, program.c)
     sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) * trust
-    for group in program.cones:  # large enough that σb does not vanish in the rounding of u
+    sigma = np.maximum(sigma, 1e-6 * np.abs(u))  # large enough that σb does not vanish in the rounding of u
+    for group in program.cones:
         sigma[group.rows] = np.maximum(1e-4 * np.abs(u[group.rows]).max(axis=1, keepdims=True), pull)
     sigma /= size
     x = (u + sigma * program.b) / (1 + sigma * program.soft)

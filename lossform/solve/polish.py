@@ -19,11 +19,11 @@ from lossform.solve.request import Answer, Request
 from lossform.terms.program import Program
 
 
-def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 300) -> Answer:
+def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 300, aim: float = 1e-13) -> Answer:
     """Improve (z, u), whose error is about `error`."""
     program, _, yardstick, settings, _ = request
     P, c, A, b, lo, hi, soft = program[:7]
-    aim = 1e-6 if settings.rough else min(1e-11 if program.cones else 1e-13, settings.tol / 10)
+    aim = 1e-6 if settings.rough else min(max(aim, 1e-11 * bool(program.cones)), settings.tol / 10)
     width = np.minimum(hi - lo + 1e-100, 1.0)
     # Rows that bend gently need no smoothing. Cones lose digits to a large σ, since their r stays large.
     floor, in_cone, primal = np.where(soft * width > 1e-3, 1e30, 0.0), program.in_cone(), min(error, 1.0)

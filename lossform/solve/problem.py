@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from lossform.data.arrays import Array, require_memory
 from lossform.data.rows import Rows
 from lossform.data.survey import Survey, survey
@@ -35,7 +37,15 @@ class Problem:
             f"A fit of {self.rows.p:,} columns at once",
             "Use fewer columns, or a Lasso or GroupLasso penalty, which works on a few columns at a time.",
         )
-        return Declaration.of(self.terms, self.m)
+        declared = Declaration.of(self.terms, self.m)
+        if (
+            self.rows.w is not None
+            and self.may_tell_rows_apart
+            and declared.loss_structure
+            and declared.loss_structure.smooth_peaks
+        ):
+            declared.loss.total(self.m.residuals, np.ones(self.rows.n))  # refuses a user's own: it is no sum over rows
+        return declared
 
     @property
     def survey(self) -> Survey:

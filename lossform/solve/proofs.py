@@ -18,7 +18,7 @@ def prove_failure(view: View, scaled: Program, complete: bool) -> None:
     """Raise Infeasible or Unbounded if either can be proved. `complete`: the program has every row."""
     task = view.task
     declared, structure, deadline = task.frame.side.declared, task.structure, task.settings.deadline
-    if declared.rules or task.frame.side.compiled:
+    if declared.rules and not task.frame.side.has_curved_cost:
         constraints = _constraints(view)
         in_data_units = constraints._replace(A=constraints.A * task.frame.reach)
         if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
@@ -78,9 +78,9 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
     A = A.toarray() if isinstance(program.A, np.ndarray) else sparse.csr_array(A)
     u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
     size = np.abs(u).max(initial=0.0)
-    return bool(
-        size > 1e-9 and np.abs(u @ A).max() < 1e-7 * size and u @ b > max(1e-8 * (np.abs(u) @ np.abs(b)), size**2 / 2)
-    )
+    # No point within u·b/‖Aᵀu‖ of the origin is feasible; here, where all entries are about 1, that must be far.
+    leak, margin = np.abs(u @ A).max(), u @ b
+    return bool(size > 1e-9 and leak < min(1e-7 * size, 1e-4 * margin) and margin > 1e-8 * (np.abs(u) @ np.abs(b)))
 
 
 def _root(sizes: Array) -> Array:

@@ -92,6 +92,11 @@ class Side:
         moved = self.as_given.centred(np.eye(1, k)[0] * self.origin[0])
         return moved.substituted(C.toarray() if isinstance(moved.A, np.ndarray) else C)
 
+    @property
+    def has_curved_cost(self) -> bool:
+        """Whether some rows only define a cost. They always hold, so they can only mislead a proof of infeasibility."""
+        return self.compiled is not None and not self.compiled.cost.is_affine()
+
     def to_user(self, x: Array) -> Array:
         x = x.copy()
         x[0] += self.origin[0] - self.origin[1:] @ x[1 : len(self.origin)]

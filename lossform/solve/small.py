@@ -118,7 +118,7 @@ class Small:
                 top, cost = b[sides].max(), structure.peak * task.survey.top_weight / weight
                 P, c = np.pad(program.P, (0, 1)), np.append(program.c, cost)
                 program = program._replace(P=P, c=c, A=np.column_stack([A, sides]), b=b - top * sides)
-                size, terms = np.where(sides, top, size), terms + terms.max()
+                size, terms = np.where(sides, top, size), terms + sides * terms.max()
             self.fresh += int(np.count_nonzero(~known & (program.b >= 0) & (parts >= first_wall(structure))))
         return Piece(program, u, size, ROUNDING * (terms + np.abs(b)))
 
@@ -126,7 +126,10 @@ class Small:
         """The size of the side's slopes: all there is to go by, if the loss is flat here or is in the side."""
         frame = self.task.frame
         slopes = np.abs(self.side_gradient).sum() + frame.program.heights().sum()
-        return float(slopes + unit * frame.program.P.diagonal().sum() * (frame.side.has_loss or not slopes))
+        if not frame.side.has_loss:
+            return float(slopes or unit * frame.program.P.diagonal().sum())
+        # As a mean over the side's own variables, of which each row of the data has a few.
+        return float(slopes + unit * frame.program.P.diagonal().sum()) / max(len(frame.program.c) - frame.k, 1)
 
 
 def require_room(rows: float, task: Task) -> None:

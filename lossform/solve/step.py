@@ -49,10 +49,17 @@ class Progress:
     def unit(self, view: View) -> float:
         """The expected length of the step. After a round that gained nothing, zoom in on the error left."""
         frame, folded = view.task.frame, view.folded
-        unit = max(view.gauge.unit, folded.top, view.certificate.broken_by.max(initial=0.0))
-        if folded.curvature and not view.task.structure.curved:
+        structure, unit = view.task.structure, view.gauge.unit
+        if structure.smooth_peaks:  # Newton's model holds for a few temperatures
+            unit = min(max(unit, folded.top), 10 * structure.smooth_peaks[0][1] / view.task.survey.top_weight)
+        elif not (structure.hinges or structure.curves):
+            unit = max(unit, folded.top)
+        unit = max(unit, view.certificate.broken_by.max(initial=0.0))
+        if folded.curvature and not structure.curved:
             unit = max(unit, np.sqrt(view.fold.squares / view.fold.present) / folded.curvature)
-        if frame.side.parts:  # a penalty can pull the fit away from a point that has no residuals
+        if (
+            frame.side.parts and not structure.smooth_peaks
+        ):  # a penalty can pull the fit away from a point that has no residuals
             unit = max(unit, 1e-3 * frame.reach[0])
         return max(unit * np.clip(1e3 * view.gap, 1e-10, 1.0) if self.idle % 2 else unit, self.floor)
 

@@ -30,7 +30,9 @@ def solve_wide(terms: Terms, m: Symbols, rows: Rows, settings: Settings, start: 
     parts, none = terms.penalty.parts if terms.penalty else (), np.arange(0)
     if any(term.on_columns(m, none) is None for _, term in parts) or sum(term.by_groups for _, term in parts) > 1:
         return None
-    if any(type(term).unresisted is not Penalty.unresisted for _, term in parts):
+    if any(type(term).unresisted is not Penalty.unresisted for _, term in parts) or (
+        terms.constraints and rows.p > rows.n
+    ):
         return _by_working_set(terms, m, rows, settings, start)
     return _in_row_space(terms, m, rows, settings) if rows.p > 2 * rows.n and not terms.constraints else None
 
@@ -113,7 +115,9 @@ def _on_columns(terms: Terms, m: Symbols, columns: Array) -> Terms:
     require_memory(12 * len(columns) ** 2, f"A fit with {len(columns):,} active columns", "Use a stronger penalty.")
     parts = tuple((k, term.on_columns(m, columns)) for k, term in (terms.penalty.parts if terms.penalty else ()))
     bounds = (Bounds(*(None if end is None else end[columns] for end in box.ends(m))) for _, box in terms.constraints)
-    return terms._replace(penalty=Penalty.summing(parts), constraints=tuple((None, box) for box in bounds))
+    return terms._replace(
+        penalty=Penalty.summing(parts) if parts else None, constraints=tuple((None, box) for box in bounds)
+    )
 
 
 def _spread(fit: Fit, m: Symbols, columns: Array) -> Fit:

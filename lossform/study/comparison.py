@@ -57,6 +57,8 @@ def compare(
         if fit and best:
             row["excess"] = (fit.objective - best.objective) / (abs(best.objective) or 1.0)
             row["distance"] = np.abs(fit.coef - best.coef).max() / (np.abs(best.coef).max() or 1.0)
+    for row, _, _ in runs:  # three digits are all that these can claim
+        row |= {name: float(f"{row[name]:.3g}") for name in row if isinstance(row[name], float) and name != "objective"}
     return Table(
         columns_of([row for row, _, _ in runs]),
         repr(model),

@@ -9,7 +9,7 @@ import cvxpy as cp
 
 from lossform.errors import InputError
 from lossform.terms.constraints import Constraint, Limit
-from lossform.terms.losses import Loss
+from lossform.terms.losses import L2, Loss
 from lossform.terms.penalties import Penalty
 from lossform.terms.program import Program
 from lossform.terms.reading import read_walls
@@ -94,6 +94,19 @@ class Declaration:
         costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
         rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.walls]
         return costs + [(f"the constraint {rule.what}", rule.form) for rule in rules]
+
+    def constraints_alone(self) -> "Declaration":
+        """Least squares under this model's constraints and the domains of its terms, such as those of logs."""
+        costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
+        if self.loss_structure is None:
+            costs.append((f"the loss {self.loss!r}", self.loss.total(self.m.residuals, None)))
+        domains = [
+            Rule(f"the domain of {what}", None, form)
+            for what, tree in costs
+            for form in tree.domain
+            if form.variables() and form.is_dcp()
+        ]
+        return replace(self, loss=L2(), costs=(), rules=(*self.rules, *domains))
 
     def require_alike(self, purpose: str) -> None:
         """Refuse a model with a term that tells rows apart."""

@@ -79,6 +79,8 @@ def read_loss(expression: Any, r: cp.Variable) -> Structure | None:
                 total += Structure(peak=k * peak)
             elif how == "constant":
                 total += Structure(offset=k * float(part.value))
+            elif type(part).__name__ == "log_sum_exp" and (rate := _mirrored(part.args[0], r)):
+                total += Structure(smooth_peaks=((k * rate, 1 / rate),))
             else:
                 return None
     except Unreadable:
@@ -118,6 +120,16 @@ def _peak(part: Any, r: cp.Variable) -> float:
         return 0.0
     k = structure.hinges[0].hi if structure.hinges else 0.0
     return k if structure == Structure((Hinge(-k, k),)) else 0.0
+
+
+def _mirrored(node: Any, r: cp.Variable) -> float:
+    """k if the expression stacks k·r and −k·r, else 0."""
+    if not node.is_affine() or node.size != 2 * r.size or [v.id for v in node.variables()] != [r.id]:
+        return 0.0
+    probe = np.random.default_rng(0).standard_normal(r.size)
+    values = np.sort(substitute(node, {r.id: cp.Constant(probe)}).value, axis=None)
+    k = values[-1] / np.abs(probe).max()
+    return float(k) if np.allclose(values, k * np.sort(np.append(probe, -probe)), rtol=1e-14, atol=0) else 0.0
 
 
 def _evaluate(f: Formula, r: Array) -> list[Array]:

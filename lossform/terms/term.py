@@ -1,5 +1,6 @@
 """What losses and penalties share: sums, positive multiples, and the user's own functions."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -9,6 +10,14 @@ from lossform.data.inputs import require_number
 from lossform.errors import InputError
 
 
+def _with_parameters(term: Any) -> str:
+    shown = (
+        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={reprlib.repr(value)}"
+        for name, value in vars(term).items()
+    )
+    return f"{type(term).__name__}({', '.join(shown)})"
+
+
 class Term:
     """A convex function, declared by the CVXPY expression that calling it gives."""
 
@@ -16,6 +25,10 @@ class Term:
 
     def __call__(self, argument: Any) -> Any:
         raise NotImplementedError
+
+    def __init_subclass__(cls) -> None:
+        if cls.__repr__ in (object.__repr__, _with_parameters):  # set on each class, so that @dataclass leaves it
+            cls.__repr__ = _with_parameters  # type: ignore[method-assign, assignment]
 
     @classmethod
     def of(cls, value: Any) -> Any:

@@ -16,7 +16,7 @@ from cvxpy.constraints import Equality, Inequality
 from scipy import sparse
 
 from lossform.data.arrays import dense
-from lossform.errors import InputError
+from lossform.errors import InputError, LossformError
 
 
 def rewrite(tree: Any, rule: Callable[[Any], Any]) -> Any:
@@ -74,13 +74,18 @@ def calling(what: str) -> Iterator[None]:
         warnings.filterwarnings("error", message=r"\s*This use of ``\*``")
         try:
             yield
-        except Warning as warning:
-            if "``*``" not in str(warning):
-                raise
+        except LossformError:
+            raise
+        except Exception as error:
+            if "``*``" in str(error):
+                raise InputError(
+                    f"{what} uses * between two vectors, which CVXPY reads as a dot product. "
+                    "Write cp.multiply(a, b) for the elementwise product, or a @ b for the dot product."
+                ) from None
             raise InputError(
-                f"{what} uses * between two vectors, which CVXPY reads as a dot product. "
-                "Write cp.multiply(a, b) for the elementwise product, or a @ b for the dot product."
-            ) from None
+                f"{what} raised {type(error).__name__}: {str(error).strip()} Write it with CVXPY's own functions, "
+                "such as cp.abs, and give each constraint one <=, >= or ==."
+            ) from error
 
 
 def declare(function: Callable[[Any], Any], argument: Any, what: str) -> cp.Expression:

@@ -77,4 +77,7 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
     effort.gap = error = request.error(raw.z, raw.u)
     if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it
         return unpolished._replace(error=error)
-    return polish(request, raw.z, raw.u, error)
+    if isinstance(request.program.A, np.ndarray):
+        return polish(request, raw.z, raw.u, error)
+    # A large sparse program: each step is dear, and the check needs no more than this.
+    return polish(request, raw.z, raw.u, error, max_steps=150, aim=settings.tol / 300)

@@ -35,7 +35,8 @@ OPTIONS: dict[str, Callable[[float, float], dict[str, Any]]] = {
     },
     "scs": lambda tol, seconds: {"eps": tol, "max_iters": 10_000, "time_limit_secs": seconds},
     "highs": lambda tol, seconds: {
-        **dict.fromkeys(("simplex_iteration_limit", "qp_iteration_limit"), 200_000),
+        "simplex_iteration_limit": 200_000,
+        "qp_iteration_limit": 3000,
         "ipm_iteration_limit": 300,
         "mip_rel_gap": tol,
         "time_limit": seconds,
@@ -49,12 +50,23 @@ INTERRUPTED = {
 }
 
 
+# HiGHS withholds the answer to a QP that narrowly misses its own check, though the polish could use it.
+SECOND_TRY = {"highs": {"kkt_tolerance": 1e-3}}
+
+
 def solve(name: str, request: Request) -> Answer:
+    answer = _solve(name, request, {})
+    if answer.status == "solver_error" and name in SECOND_TRY and not request.settings.options:
+        return _solve(name, request, SECOND_TRY[name])
+    return answer
+
+
+def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
     program, u, settings = request.program, request.u, request.settings
     started = perf_counter()
     problem, z, rows, factor = _problem(program)
     seconds = min(max(settings.seconds_left, 1e-3), 1e7)
-    options = (OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | dict(settings.options)
+    options = (OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | extra | dict(settings.options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # statuses are read below
         try:
