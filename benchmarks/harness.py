@@ -13,13 +13,13 @@ from threadpoolctl import threadpool_limits
 PEER_SECONDS, PEER_BYTES = 150, 16 * 2**30
 
 
-def make_data(n, p, seed=0, active=None):
+def make_data(n, p, seed=0, active=None, coef=None):
     """Columns with correlation 0.7^|i−j|, t(3) noise, and a tenth of the responses shifted by 10."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, p))
     for j in range(1, p):
         X[:, j] = 0.7 * X[:, j - 1] + np.sqrt(0.51) * X[:, j]
-    coef = rng.normal(size=p)
+    coef = rng.normal(size=p) if coef is None else coef
     if active:
         coef[rng.permutation(p)[active:]] = 0
     return X, X @ coef + 1 + rng.standard_t(3, n) + 10 * (rng.random(n) < 0.1)
@@ -46,10 +46,10 @@ class Timed:
     seconds: float
 
 
-def median_time(work, budget=1.0):
+def median_time(work, budget=1.0, least=3):
     """The median of up to 31 runs after a warm-up; one run, if it takes over three seconds."""
     times = []
-    while len(times) < 32 and (len(times) < 4 or sum(times[1:]) < budget):
+    while len(times) < 32 and (len(times) <= least or sum(times[1:]) < budget):
         started = perf_counter()
         result = work()
         times.append(perf_counter() - started)

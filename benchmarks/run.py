@@ -7,6 +7,7 @@ import sys
 
 import convex
 import robust
+import sweep
 import workbench
 from harness import print_table
 
@@ -15,6 +16,9 @@ TABLES = {
     "shapes": convex.shapes,
     "tables": convex.tables,
     "memory": convex.memory,
+    "cvxpy": sweep.against_cvxpy,
+    "growth": sweep.growth,
+    "unreduced": sweep.unreduced,
     "combinatorial": robust.combinatorial,
     "paths": workbench.paths,
     "tuning": workbench.tuning,

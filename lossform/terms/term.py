@@ -28,7 +28,7 @@ class Term:
 
     def __init_subclass__(cls) -> None:
         if cls.__repr__ in (object.__repr__, _with_parameters):  # set on each class, so that @dataclass leaves it
-            cls.__repr__ = _with_parameters  # type: ignore[method-assign, assignment]
+            cls.__repr__ = _with_parameters  # type: ignore[method-assign]
 
     @classmethod
     def of(cls, value: Any) -> Any:
