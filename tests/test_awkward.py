@@ -235,3 +235,10 @@ def test_a_whole_loss_in_large_units_is_not_called_infeasible(seed):
         return lf.fit(X, y * s, lambda r: cp.sum_largest(cp.abs(r), 5), *terms)
 
     assert fit(1e9).objective == pytest.approx(1e9 * fit(1.0).objective, rel=1e-8)
+
+
+@pytest.mark.parametrize("alpha", [1e-12, 1.0, 1e9])
+def test_a_tube_that_holds_every_row(alpha):
+    X, y = make_data()
+    fit = lf.fit(X, y, lf.EpsilonInsensitive(100.0), lf.Ridge(alpha))
+    assert np.abs(fit.coef).max() < 1e-9 and np.abs(fit.residuals).max() <= 100 + 1e-9

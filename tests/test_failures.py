@@ -151,16 +151,17 @@ def test_the_certificate_rejects_a_perturbed_answer(loss, n, seed, size, outlier
 @pytest.mark.parametrize("loss", CORE_LOSSES)
 @pytest.mark.parametrize("status", ["optimal", "infeasible", "unbounded"])
 def test_a_backend_that_lies(loss, status, monkeypatch):
-    truth = lf.fit(X, y, CORE_LOSSES[loss])
+    model = lf.Model(CORE_LOSSES[loss], lf.Ridge(1.0))
+    truth = model.fit(X, y)
 
     def liar(request):
         return Answer(np.ones(len(request.program.c)) if status == "optimal" else None, request.u, status)
 
     monkeypatch.setitem(backends.BACKENDS, "native", liar)
-    assert lf.fit(X, y, CORE_LOSSES[loss]).objective == pytest.approx(truth.objective, rel=1e-12)
+    assert model.fit(X, y).objective == pytest.approx(truth.objective, rel=1e-12)
     monkeypatch.setattr(backends, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
     with pytest.raises(lf.NotConverged):
-        lf.fit(X, y, CORE_LOSSES[loss], solver="native")
+        model.fit(X, y, solver="native")
 
 
 @pytest.mark.parametrize("solver, option", [("clarabel", "max_iter"), ("osqp", "max_iter"), ("scs", "max_iters")])

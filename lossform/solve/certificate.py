@@ -29,7 +29,7 @@ class Certificate:
         if len(size):
             self.gap = max(self.gap, self._duality_gap(found, x) / self.worth)
         if task.frame.unseen is not None:
-            self.gap = max(self.gap, self._error_along(task.frame.unseen, found.u))
+            self.gap = max(self.gap, self._error_along(task.frame.unseen, found))
 
     def _pull_where_flat(self) -> float:
         usual = self.task.slope_at(self.task.frame.reach[0])
@@ -43,6 +43,8 @@ class Certificate:
         if gauge.scale > 1e6 * gauge.noise:  # a point so far out that its slopes are noise is not optimal
             blurred = np.minimum(blurred, 1e-4 / ROUNDING * self.pull * frame.mass)
         rounding = ROUNDING * (blurred + self.pull * frame.cancellation) / self.tol
+        if not folded.pull:  # a flat loss leaves a ridge free to reach 0, which is exact only to the rounding of y
+            rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
         force[k:] += 1e-6 * self.pull
         if frame.side.has_loss:
@@ -68,9 +70,11 @@ class Certificate:
             total += np.abs(found.dual[frame.k : frame.k + len(own)]) @ np.abs(own)
         return float(total + gaps.sum())
 
-    def _error_along(self, unseen: Array, u: Array) -> float:
+    def _error_along(self, unseen: Array, found: Errors) -> float:
         """Along X's null directions only the side acts, so the data's terms are no yardstick."""
         side, k = self.task.frame.program, self.task.frame.k
-        A, u, gradient = side.A[:, :k], u[: len(side.b)], self.small.side_gradient[:k]
+        A, u, gradient = side.A[:, :k], found.u[: len(side.b)], self.small.side_gradient[:k]
         terms = (np.abs(gradient) + np.abs(u) @ abs(A)) @ np.abs(unseen) + ROUNDING * self.pull / self.tol
-        return float((np.abs((gradient - u @ A) @ unseen) / terms).max())
+        # The data's part of the gradient adds nothing here but rounding: its own, or that of the directions.
+        error = np.minimum(np.abs((gradient - u @ A) @ unseen), np.abs(found.dual[:k] @ unseen))
+        return float((error / terms).max())

@@ -18,7 +18,7 @@ class Focus:
     def __init__(self, task: Task) -> None:
         rows = task.survey.rows
         self.task, self.cusps, self.uneven = task, False, not task.survey.even
-        self.worst = max(60, 4 * rows.p)
+        self.worst = max(60, min(4 * rows.p, rows.p + 200))
         few = is_small(rows) and (task.structure.additive or rows.n < 5 * self.worst)
         # The error of a smoothed fit sets the order of the band, (p²n)^⅓.
         self.count = 2.5 * ((rows.p + 3) ** 2 * rows.n) ** (1 / 3) if task.settings.reduce and not few else np.inf
@@ -56,6 +56,9 @@ class Focus:
 
     def _at_walls(self, duals: Duals, last: View | None) -> dict[str, Any]:
         pinned = last.duals.keys if last else duals.keys[duals.rows != 0]
+        if last and not last.overshot and not (self.task.structure.breaks or self.cusps and self.task.structure.curves) and len(pinned) > max(6 * self.worst, 5000):
+            # Too many to carry: let go of those that are furthest from their walls.
+            pinned = pinned[np.argsort(-last.small.program.b[-len(pinned) :])[: 3 * self.worst]]
         stride = max(self.task.survey.rows.n // self.worst, 1)
         return {"pinned": np.sort(pinned), "worst": self.worst, "stride": stride}
 

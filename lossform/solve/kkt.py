@@ -52,7 +52,9 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: fl
     sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) * trust
     sigma = np.maximum(sigma, 1e-6 * np.abs(u))  # large enough that σb does not vanish in the rounding of u
     for group in program.cones:
-        sigma[group.rows] = np.maximum(1e-4 * np.abs(u[group.rows]).max(axis=1, keepdims=True), pull)
+        largest = np.abs(u[group.rows]).max(axis=1, keepdims=True)
+        polished = (trust < 1) & (largest > 0)  # then nor may u vanish in the rounding of σb
+        sigma[group.rows] = np.clip(pull, 1e-4 * largest, np.where(polished, 1e4 * largest, np.inf))
     sigma /= size
     x = (u + sigma * program.b) / (1 + sigma * program.soft)
     v = project(program, x)

@@ -48,6 +48,8 @@ def settle(task: Task, x: Array, duals: Duals, nearer: Nearer | None = None) -> 
             view = focus.look(view.x, view.duals, view)
         else:
             view = focus.look(*nearer(view, focus.count / 2))
+    if progress.is_done(progress.best):
+        return progress.best
     raise Stalled(progress.best)
 
 

@@ -127,7 +127,7 @@ class Small:
         frame = self.task.frame
         slopes = np.abs(self.side_gradient).sum() + frame.program.heights().sum()
         if not frame.side.has_loss:
-            return float(slopes or unit * frame.program.P.diagonal().sum())
+            return float(max(slopes, 1e-3 * unit * frame.program.P.diagonal().sum()))
         # As a mean over the side's own variables, of which each row of the data has a few.
         return float(slopes + unit * frame.program.P.diagonal().sum()) / max(len(frame.program.c) - frame.k, 1)
 

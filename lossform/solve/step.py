@@ -102,7 +102,8 @@ def _pull(view: View, unit: float) -> float:
     if task.frame.side.has_loss:
         return view.small.side_pull(unit) or 1.0
     if not pull:
-        return view.small.side_pull(unit) * view.small.u.any() or task.slope_at(unit) or 1.0
+        side = view.small.side_pull(unit)
+        return (side if view.small.u.any() or not view.violation else 0.0) or task.slope_at(unit) or 1.0
     return max(pull, task.slope_at(unit)) if task.frame.side.parts or view.violation else pull
 
 

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from lossform.data.inputs import require_number
 from lossform.errors import InputError
 
 
 def _with_parameters(term: Any) -> str:
-    shown = (
-        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={reprlib.repr(value)}"
-        for name, value in vars(term).items()
-    )
-    return f"{type(term).__name__}({', '.join(shown)})"
+    def shown(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return reprlib.repr(value.tolist() if isinstance(value, np.ndarray) else value)
+
+    return f"{type(term).__name__}({', '.join(f'{name}={shown(value)}' for name, value in vars(term).items())})"
 
 
 class Term:
