@@ -53,8 +53,10 @@ def measure(work, processes):
             peak[0] = max(peak[0], *map(private_bytes, processes))
 
     def counted(rows, visit, merge):
-        passes.append((visit, total(rows, visit, merge)))
-        return passes[-1][1]
+        result = total(rows, visit, merge)
+        first = 0 if passes else rows.first.X.nbytes + 3 * rows.first.y.nbytes  # the sample of the first pass
+        passes.append((len(pickle.dumps(visit)), len(pickle.dumps(result)) + first))
+        return result
 
     threading.Thread(target=watch).start()
     lazy.LazyRows.total = counted
@@ -68,9 +70,9 @@ def measure(work, processes):
 def main(folder, most=50_000_000):
     folder, most = Path(folder), int(float(most))
     write(folder, most)
-    print("| Loss | Rows | Workers | Time | Passes | Peak private memory | Sent, a worker | Returned | Kept rows |")
+    print("| Loss | Rows | Workers | Time | Passes | Peak private memory | Sent, a task | Returned | Kept rows |")
     print("|---|---|---|---|---|---|---|---|---|")
-    for workers, sizes in ((2, (most // 4, most // 2, most)), (1, (most,))):
+    for workers, sizes in ((2, (most // 4, most)), (1, (most,))):
         with LocalCluster(n_workers=workers, threads_per_worker=1, dashboard_address=None) as cluster, Client(cluster):
             processes = [psutil.Process(), *psutil.Process().children()]
             lf.fit(read(folder, "X", 4 * PARTITION, (20,)), read(folder, "y", 4 * PARTITION, ()))  # imports
@@ -78,9 +80,16 @@ def main(folder, most=50_000_000):
                 for rows in sizes:
                     X, y = read(folder, "X", rows, (20,)), read(folder, "y", rows, ())
                     fit, passes, peak = measure(lambda X=X, y=y, loss=loss: lf.fit(X, y, loss), processes)
-                    sent, returned = (sum(len(pickle.dumps(part)) for part in parts) for parts in zip(*passes, strict=True))
-                    cells = (loss, f"{rows:.3g}", workers, f"{fit.seconds:.1f} s", len(passes) + 1, f"{peak / 1e9:.2f} GB")
-                    cells += (f"{sent / 1e3:.0f} kB", f"{returned / 1e6:.2f} MB", f"{fit.effort.kept_rows:,}")
+                    sent, returned = np.sum(passes, axis=0)
+                    cells = (
+                        loss,
+                        f"{rows:.3g}",
+                        workers,
+                        f"{fit.seconds:.1f} s",
+                        len(passes) + 1,
+                        f"{peak / 1e9:.2f} GB",
+                    )
+                    cells += (f"{sent / 1e3:.0f} kB", f"{returned / 1e6:.1f} MB", f"{fit.effort.kept_rows:,}")
                     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 

@@ -35,7 +35,9 @@ CONSTRAINTS = {
 
 def cells():
     for names in product(LOSSES, PENALTIES, CONSTRAINTS):
-        ours, theirs = zip(*(table[name] for table, name in zip((LOSSES, PENALTIES, CONSTRAINTS), names, strict=True)), strict=True)
+        ours, theirs = zip(
+            *(table[name] for table, name in zip((LOSSES, PENALTIES, CONSTRAINTS), names, strict=True)), strict=True
+        )
         yield ", ".join(name for name in names if name != "-"), lf.Model(*ours), theirs
 
 
@@ -99,5 +101,7 @@ def unreduced():
     }
     print("| Problem | lossform | CVXPY by hand |\n|---|---|---|")
     for name, (data, model, terms) in cases.items():
-        times = (isolated(work)[0] for work in (lambda m=model, d=data: m.fit(*d).objective, partial(by_hand, *data, *terms)))
+        times = (
+            isolated(work)[0] for work in (lambda m=model, d=data: m.fit(*d).objective, partial(by_hand, *data, *terms))
+        )
         print(f"| {name} | {' | '.join(map(show, times))} |", flush=True)

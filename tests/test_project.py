@@ -10,7 +10,9 @@ import matplotlib.pyplot as plt
 import pytest
 from support import ROOT
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
+]
 LAYERS = "errors data terms progress table result solve model combinatorial study plot sklearn".split()
 
 

@@ -56,7 +56,12 @@ class Focus:
 
     def _at_walls(self, duals: Duals, last: View | None) -> dict[str, Any]:
         pinned = last.duals.keys if last else duals.keys[duals.rows != 0]
-        if last and not last.overshot and not (self.task.structure.breaks or self.cusps and self.task.structure.curves) and len(pinned) > max(6 * self.worst, 5000):
+        if (
+            last
+            and not last.overshot
+            and not (self.task.structure.breaks or self.cusps and self.task.structure.curves)
+            and len(pinned) > max(6 * self.worst, 5000)
+        ):
             # Too many to carry: let go of those that are furthest from their walls.
             pinned = pinned[np.argsort(-last.small.program.b[-len(pinned) :])[: 3 * self.worst]]
         stride = max(self.task.survey.rows.n // self.worst, 1)
