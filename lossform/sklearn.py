@@ -81,9 +81,16 @@ class Regressor(_Estimator):
     """A `Model` as an estimator. The parameters are those of `Model` and `Model.fit`."""
 
     def __init__(
-        self, loss: Any = Huber(), penalty: Any = None, constraints: Any = None, *, fit_intercept: bool = True,
-        solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        loss: Any = Huber(),
+        penalty: Any = None,
+        constraints: Any = None,
+        *,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        tol: float = 1e-7,
+        time_limit: float | None = None,
+    ) -> None:
         self.loss, self.penalty, self.constraints, self.fit_intercept = (
             loss,
             penalty,
@@ -100,11 +107,21 @@ class RANSACRegressor(_Estimator):
     """`ransac` as an estimator. After a fit, `inlier_mask_` marks the inliers."""
 
     def __init__(
-        self, loss: Any = L2(), penalty: Any = None, constraints: Any = None, *, fit_intercept: bool = True,
-        threshold: float | None = None, min_samples: int | None = None, max_trials: int | None = None,
-        confidence: float = 0.99, random_state: Any = 0,
-        solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        loss: Any = L2(),
+        penalty: Any = None,
+        constraints: Any = None,
+        *,
+        fit_intercept: bool = True,
+        threshold: float | None = None,
+        min_samples: int | None = None,
+        max_trials: int | None = None,
+        confidence: float = 0.99,
+        random_state: Any = 0,
+        solver: str = "auto",
+        tol: float = 1e-7,
+        time_limit: float | None = None,
+    ) -> None:
         self.loss, self.penalty, self.constraints, self.fit_intercept = (
             loss,
             penalty,
@@ -130,10 +147,19 @@ class TheilSenRegressor(_Estimator):
     """`theil_sen` as an estimator."""
 
     def __init__(
-        self, loss: Any = L2(), penalty: Any = None, constraints: Any = None, *, fit_intercept: bool = True,
-        subset_size: int | None = None, max_subsets: int = 10_000, random_state: Any = 0,
-        solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        loss: Any = L2(),
+        penalty: Any = None,
+        constraints: Any = None,
+        *,
+        fit_intercept: bool = True,
+        subset_size: int | None = None,
+        max_subsets: int = 10_000,
+        random_state: Any = 0,
+        solver: str = "auto",
+        tol: float = 1e-7,
+        time_limit: float | None = None,
+    ) -> None:
         self.loss, self.penalty, self.constraints, self.fit_intercept = (
             loss,
             penalty,

@@ -13,7 +13,20 @@ from support import ROOT
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]
-LAYERS = "errors data terms progress table result solve model combinatorial study plot sklearn".split()
+LAYERS = [
+    "errors",
+    "data",
+    "terms",
+    "progress",
+    "table",
+    "result",
+    "solve",
+    "model",
+    "combinatorial",
+    "study",
+    "plot",
+    "sklearn",
+]
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.stem)

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import optimize, sparse
 from support import assert_solves, by_cvxpy, make_data, theta
 
 import lossform as lf
@@ -36,6 +36,15 @@ def test_wide_problems(loss, penalty, constraints):
     fit = model.fit(X, y, weights=weights)
     assert_solves(fit, by_cvxpy(model, X, y, weights))
     assert isinstance(penalty, lf.Ridge) or np.count_nonzero(fit.coef) < 200
+
+
+def test_wide_non_negative_least_squares_and_its_duals():
+    X, y = wide_data()
+    X = np.abs(X - 3)
+    fit = lf.fit(X, y, lf.L2(), constraints={"sign": lf.Bounds(0)}, intercept=False)
+    assert fit.objective == pytest.approx(optimize.nnls(X, y)[1] ** 2 / 2)
+    np.testing.assert_allclose(fit.duals["sign"], -X.T @ fit.residuals, atol=1e-8)
+    assert lf.fit(X, y, lf.L2(), constraints=lf.Bounds(0)).objective < 1e-20
 
 
 def test_wide_lasso_at_hubers_own_scale_and_beyond_the_last_knot():

@@ -126,9 +126,16 @@ def inlier_scale(r: Array, w: Array | None, rank: int, floor: float) -> float:
 
 
 def lts(
-    X: Any, y: Any, model: Model = Model(L2()), *, keep: int | None = None, seed: int = 0,
-    solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-) -> BreakdownFit:  # fmt: skip
+    X: Any,
+    y: Any,
+    model: Model = Model(L2()),
+    *,
+    keep: int | None = None,
+    seed: int = 0,
+    solver: str = "auto",
+    tol: float = 1e-7,
+    time_limit: float | None = None,
+) -> BreakdownFit:
     """Least trimmed squares: the model's raw fit to the `keep` rows that it fits best.
 
     `keep` is (n + p + 2) // 2 by default, which resists the most outliers.
@@ -155,9 +162,15 @@ def lts(
 
 
 def mm(
-    X: Any, y: Any, model: Model = Model(L2()), *, seed: int = 0,
-    solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-) -> BreakdownFit:  # fmt: skip
+    X: Any,
+    y: Any,
+    model: Model = Model(L2()),
+    *,
+    seed: int = 0,
+    solver: str = "auto",
+    tol: float = 1e-7,
+    time_limit: float | None = None,
+) -> BreakdownFit:
     """Yohai's MM fit: an S-estimate gives the start and the scale, then a bisquare fit of 95% efficiency."""
     started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
     rows = read_in_memory(X, y, None, "mm")

@@ -43,9 +43,17 @@ class TheilSenFit(Fit):
 
 
 def theil_sen(
-    X: Any, y: Any, model: Model = Model(L2()), *, subset_size: int | None = None, max_subsets: int = 10_000,
-    seed: int = 0, solver: str = "auto", tol: float = 1e-7, time_limit: float | None = None,
-) -> TheilSenFit:  # fmt: skip
+    X: Any,
+    y: Any,
+    model: Model = Model(L2()),
+    *,
+    subset_size: int | None = None,
+    max_subsets: int = 10_000,
+    seed: int = 0,
+    solver: str = "auto",
+    tol: float = 1e-7,
+    time_limit: float | None = None,
+) -> TheilSenFit:
     """The Theil-Sen estimate.
 
     For one column, an intercept and at most bounds on the slope: the exact median of the slopes of all pairs

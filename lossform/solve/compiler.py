@@ -144,9 +144,8 @@ def compile_terms(
         sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
         markers.append([(sign, place, slot.shape) for slot, place in slots])
 
-    problem = cp.Problem(
-        cp.Minimize(prepare(cost) + 0 * cp.sum(x)), marked + links or [0 * x[0] >= -1]
-    )  # SCS needs a row
+    rows = marked + links or [0 * x[0] >= -1]  # SCS needs one
+    problem = cp.Problem(cp.Minimize(prepare(cost) + 0 * cp.sum(x)), rows)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

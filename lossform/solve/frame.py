@@ -42,12 +42,7 @@ class Frame:
             M = _block_diagonal(T, scales, isinstance(given.A, np.ndarray))
             program = given.substituted(M)
             if survey.shape.null.shape[1] > survey.shape.constant and isinstance(program.A, np.ndarray):
-                # A row that the data can see must not seem to depend on a null direction through rounding.
-                blind = np.flatnonzero(~seen.any(axis=0) & (np.count_nonzero(T[1:], axis=0) > 1))
-                noise = (
-                    1e-11 * np.abs(given.A[:, :d]) @ ((T[:, blind] != 0) / np.append(1.0, survey.shape.spread)[:, None])
-                )
-                program.A[:, blind] *= np.abs(program.A[:, blind]) > noise
+                _clear_null_rounding(program.A, given.A[:, :d], T, seen, survey.shape.spread)
             sizes = program.by_cone(row_max(program.A))
             factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
             program = program.with_rows_scaled(factors).in_units(1.0, weight)
@@ -84,14 +79,17 @@ class Frame:
         new = x + self.M @ z
         new[np.abs(new) <= 1e-14 * (np.abs(x) + abs(self.M) @ np.abs(z))] = 0.0  # only rounding is left
         if u is not None and len(u):
-            self.snapper.snap(
-                new,
-                (u > self.program.lo)
-                & (u < self.program.hi)
-                & (self.program.by_cone(np.abs(u)) + self.program.heights() > 0),
-                self.reach,
-            )
+            program = self.program
+            inside = (u > program.lo) & (u < program.hi)
+            self.snapper.snap(new, inside & (program.by_cone(np.abs(u)) + program.heights() > 0), self.reach)
         return new
+
+
+def _clear_null_rounding(A: Array, given: Array, T: Array, seen: Array, spread: Array) -> None:
+    """A row that the data can see must not seem, through rounding, to depend on a null direction."""
+    null = np.flatnonzero(~seen.any(axis=0) & (np.count_nonzero(T[1:], axis=0) > 1))
+    noise = 1e-11 * np.abs(given) @ ((T[:, null] != 0) / np.append(1.0, spread)[:, None])
+    A[:, null] *= np.abs(A[:, null]) > noise
 
 
 def _block_diagonal(T: Array, scales: Array, is_dense: bool) -> Matrix:

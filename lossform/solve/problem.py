@@ -11,13 +11,16 @@ from lossform.data.survey import Survey, survey
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.result import Fit
+from lossform.solve.columns import WorkingSet, suits_working_set
 from lossform.solve.driver import evaluate, solve
 from lossform.solve.request import Settings
-from lossform.solve.wide import solve_wide
+from lossform.solve.rowspace import solve_in_row_space, suits_row_space
 from lossform.terms.constraints import Constraint
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import Own
+
+WIDE = 150  # columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +41,8 @@ class Problem:
             "Use fewer columns, or a Lasso or GroupLasso penalty, which works on a few columns at a time.",
         )
         declared = Declaration.of(self.terms, self.m)
-        if (
-            self.rows.w is not None
-            and self.may_tell_rows_apart
-            and declared.loss_structure
-            and declared.loss_structure.smooth_peaks
-        ):
+        structure = declared.loss_structure
+        if self.rows.w is not None and self.has_own_terms and structure and structure.smooth_peaks:
             declared.loss.total(self.m.residuals, np.ones(self.rows.n))  # refuses a user's own: it is no sum over rows
         return declared
 
@@ -55,10 +54,10 @@ class Problem:
         return self.surveys[intercept]
 
     @property
-    def may_tell_rows_apart(self) -> bool:
-        """Whether any term is the user's own, so that only its declaration can say."""
-        loss, penalty, constraints, _ = self.terms
-        own = any(isinstance(term, Own) for _, term in (*loss.parts, *(penalty.parts if penalty else ())))
+    def has_own_terms(self) -> bool:
+        """Whether any term is the user's own."""
+        loss, _, constraints, _ = self.terms
+        own = any(isinstance(term, Own) for _, term in (*loss.parts, *self.terms.penalties))
         return own or not all(isinstance(function, Constraint) for _, function in constraints)
 
     def with_terms(self, terms: Terms) -> "Problem":
@@ -68,8 +67,11 @@ class Problem:
     def fit(self, settings: Settings, start: Array | None = None) -> Fit:
         if self.rows.lazy and not settings.reduce:
             raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
-        if (fit := solve_wide(self.terms, self.m, self.rows, settings, start)) is not None:
-            return fit
+        if self.rows.p > WIDE and settings.reduce and not self.rows.lazy:
+            if suits_working_set(self.terms, self.m):
+                return WorkingSet(self.terms, self.m, self.rows).solve(settings, start)
+            if suits_row_space(self.terms, self.m):
+                return solve_in_row_space(self.terms, self.m, self.rows, settings)
         with own_threads(self.rows.p):
             return solve(self.declared, self.survey, settings, start)
 

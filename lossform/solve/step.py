@@ -57,9 +57,8 @@ class Progress:
         unit = max(unit, view.certificate.broken_by.max(initial=0.0))
         if folded.curvature and not structure.curved:
             unit = max(unit, np.sqrt(view.fold.squares / view.fold.present) / folded.curvature)
-        if (
-            frame.side.parts and not structure.smooth_peaks
-        ):  # a penalty can pull the fit away from a point that has no residuals
+        # A penalty can pull the fit away from a point that has no residuals.
+        if frame.side.parts and not structure.smooth_peaks:
             unit = max(unit, 1e-3 * frame.reach[0])
         return max(unit * np.clip(1e3 * view.gap, 1e-10, 1.0) if self.idle % 2 else unit, self.floor)
 

@@ -20,9 +20,18 @@ from lossform.table import Table, columns_of
 
 
 def compare(
-    model: Any, X: Any, y: Any, solvers: Any = None, reduce: Any = False, tol: float = 1e-7,
-    time_limit: float | None = 30, *, weights: Any = None, folds: Any = 5, seed: int = 0,
-) -> Table:  # fmt: skip
+    model: Any,
+    X: Any,
+    y: Any,
+    solvers: Any = None,
+    reduce: Any = False,
+    tol: float = 1e-7,
+    time_limit: float | None = 30,
+    *,
+    weights: Any = None,
+    folds: Any = 5,
+    seed: int = 0,
+) -> Table:
     """One row for each solver; or, given a dict of models, one for each model.
 
     Args:

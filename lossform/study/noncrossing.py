@@ -22,9 +22,16 @@ from lossform.terms.symbols import Symbols
 
 
 def quantiles(
-    X: Any, y: Any, taus: Any, penalty: Any = None, constraints: Any = None, intercept: bool = True,
-    *, weights: Any = None, **how: Any,
-) -> Fits:  # fmt: skip
+    X: Any,
+    y: Any,
+    taus: Any,
+    penalty: Any = None,
+    constraints: Any = None,
+    intercept: bool = True,
+    *,
+    weights: Any = None,
+    **how: Any,
+) -> Fits:
     """One quantile fit for each τ, in the order given. No two cross at any row of X.
 
     The τ nearest ½ is fitted freely. The others follow outward, each kept beyond its inner neighbour.

@@ -47,9 +47,17 @@ def trimmed_error(r: Array, w: Array) -> float:
 
 
 def tune(
-    models: Any, X: Any, y: Any, folds: Any = 5, *, weights: Any = None, groups: Any = None,
-    score: Score = trimmed_error, seed: int = 0, **how: Any,
-) -> Tuning:  # fmt: skip
+    models: Any,
+    X: Any,
+    y: Any,
+    folds: Any = 5,
+    *,
+    weights: Any = None,
+    groups: Any = None,
+    score: Score = trimmed_error,
+    seed: int = 0,
+    **how: Any,
+) -> Tuning:
     """Choose among models by cross-validation, and fit the best to all the data.
 
     Args:
@@ -78,7 +86,7 @@ def held_out_errors(
 ) -> Array:
     """Models × folds. On a fold, each penalty is scaled by the fold's share of the weight."""
     for model in models:
-        if model.on(rows).may_tell_rows_apart:
+        if model.on(rows).has_own_terms:
             model.on(rows).declared.require_alike("Cross-validation fits subsets of the rows")
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:

@@ -27,6 +27,10 @@ class Terms(NamedTuple):
     constraints: tuple[tuple[Any, Any], ...]  # (name or None, function of m)
     intercept: bool
 
+    @property
+    def penalties(self) -> tuple[tuple[float, Any], ...]:
+        return self.penalty.parts if self.penalty else ()
+
 
 class Cost(NamedTuple):
     """One penalty: in standard form if it gives one, else as a CVXPY expression."""
@@ -59,7 +63,7 @@ class Declaration:
     @classmethod
     def of(cls, terms: Terms, m: Symbols) -> "Declaration":
         costs = []
-        for k, penalty in terms.penalty.parts if terms.penalty else ():
+        for k, penalty in terms.penalties:
             what, program = f"the penalty {penalty!r}", penalty.program(m)
             if program is None:
                 costs.append(Cost(what, k * cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))))
@@ -130,6 +134,10 @@ def constraints_of(name: Any, function: Any, m: Symbols, fast: bool = False) -> 
     return [(key, vetted(form, what)) for key, form in _flatten(name, given, what)]
 
 
+def names_of_parts(name: Any, count: int) -> list[Any]:
+    return [name] * count if name is None or count == 1 else [f"{name}[{i}]" for i in range(count)]
+
+
 def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
     if isinstance(given, cp.Constraint | Limit):
         yield name, given
@@ -138,8 +146,8 @@ def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
             yield from _flatten(key, entry, what)
     elif isinstance(given, list | tuple | Iterator):
         entries = list(given)
-        for i, entry in enumerate(entries):
-            yield from _flatten(f"{name}[{i}]" if name is not None and len(entries) > 1 else name, entry, what)
+        for key, entry in zip(names_of_parts(name, len(entries)), entries, strict=True):
+            yield from _flatten(key, entry, what)
     else:
         raise InputError(
             f"{what} returned {given!r}. Return CVXPY constraints on m, such as [m.coef >= 0]. "

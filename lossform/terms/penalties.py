@@ -17,6 +17,7 @@ from lossform.terms.term import Own, Sum, Term, require_function
 class Penalty(Term):
     """The base of all penalties. A subclass defines `__call__`; the other methods make it faster."""
 
+    sparse = False  # whether it can hold a coefficient at 0
     by_groups = False  # whether `unresisted` couples columns
 
     def program(self, m: Symbols) -> Program | None:
@@ -31,9 +32,9 @@ class Penalty(Term):
         """What is left of a force on coefficients at 0, after the penalty has resisted all it can."""
         return force
 
-    def stiffness(self, m: Symbols) -> Array:
-        """α, if the penalty is ½Σαⱼ·coefⱼ²; else zeros."""
-        return np.zeros(m.p)
+    def stiffness(self, m: Symbols) -> Array | None:
+        """α, if the penalty is ½Σαⱼ·coefⱼ²."""
+        return None
 
     @classmethod
     def of(cls, value: Any) -> "Penalty":
@@ -94,6 +95,8 @@ class Ridge(_Separable):
 class Lasso(_Separable):
     """α‖coef‖₁. `alpha` is a number, one a coefficient, or a dict by column."""
 
+    sparse = True
+
     def __call__(self, m: Symbols) -> Any:
         return self._alphas(m) @ cp.abs(m.coef)
 
@@ -130,7 +133,7 @@ class GroupLasso(Penalty):
     alpha: float
     groups: Any
 
-    by_groups = True
+    sparse = by_groups = True
 
     def __post_init__(self) -> None:
         require_number(self.alpha, "GroupLasso's alpha", ends="[)")

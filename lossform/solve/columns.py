@@ -1,0 +1,116 @@
+"""Many columns, most of whose coefficients are 0: fit a working set of them, and check the others."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lossform.data.arrays import Array, require_memory
+from lossform.data.rows import Rows
+from lossform.data.survey import survey
+from lossform.data.threads import own_threads
+from lossform.errors import NotConverged
+from lossform.result import Fit
+from lossform.solve.driver import find
+from lossform.solve.report import Outcome, duals_by_name, report
+from lossform.solve.request import Settings
+from lossform.terms.constraints import Bounds
+from lossform.terms.declaration import Declaration, Terms, names_of_parts
+from lossform.terms.penalties import Penalty
+from lossform.terms.symbols import Symbols
+
+
+def suits_working_set(terms: Terms, m: Symbols) -> bool:
+    """Whether something holds coefficients at 0, and no term ties the working set to the other columns."""
+    penalties = [term for _, term in terms.penalties]
+    if not (any(term.sparse for term in penalties) or (terms.constraints and m.p > m.n)):
+        return False
+    if any(term.on_columns(m, np.arange(0)) is None for term in penalties) or sum(t.by_groups for t in penalties) > 1:
+        return False
+    structure = terms.loss.at_scale(np.inf).structure(m.n)
+    return bool(structure and not structure.smooth_peaks) and all(isinstance(f, Bounds) for _, f in terms.constraints)
+
+
+class WorkingSet:
+    def __init__(self, terms: Terms, m: Symbols, rows: Rows) -> None:
+        self.terms, self.m, self.rows = terms, m, rows
+        self.boxes = [box.ends(m) for _, box in terms.constraints]
+        self.ends = [
+            (sign, end) for box in self.boxes for sign, end in zip((-1, 1), box, strict=True) if end is not None
+        ]
+        # The mean size of each column, from a few rows of a dense X. It only scales the tolerance.
+        X = rows.whole.X
+        size = abs(X[:: max(m.n // 20, 1)] - X[0] * terms.intercept if isinstance(X, np.ndarray) else X).mean(axis=0)
+        self.size = np.where(size > 0, size, size[size > 0].min(initial=1.0) / m.n)
+
+    @np.errstate(all="ignore")
+    def solve(self, settings: Settings, start: Array | None) -> Fit:
+        """Fit some columns. Of the others, add those whose gradient nothing can hold at 0. Repeat."""
+        theta = np.zeros(self.m.p + 1) if start is None else start.copy()
+        excess, rough = self._first_excess(theta, start is None), settings.is_native and start is None
+        forced = np.any([np.zeros(self.m.p, dtype=bool), *(sign * end < 0 for sign, end in self.ends)], axis=0)
+        chosen, rounds = forced, 0
+        while True:
+            # Columns at 0 leave only in the first rounds, so the set ends up growing and the loop ends.
+            chosen, rounds = (theta[1:] != 0 if rounds < 12 else chosen) | forced, rounds + 1
+            excess[chosen] = 0.0
+            count = min(max(int(chosen.sum()), 40), int(np.count_nonzero(excess))) or int(not chosen.any())
+            chosen[np.argsort(-excess)[:count]] = True
+            columns = np.flatnonzero(chosen)
+            outcome = self._fit(columns, theta, settings._replace(tol=max(settings.tol, 1e-3)) if rough else settings)
+            view, fit = outcome.view, self._spread(report(outcome), columns)
+            theta = np.append(fit.intercept, fit.coef)
+            rounding = view.folded.curvature * view.gauge.noise * self.rows.weight / settings.tol
+            excess, blocked = self._excess(view.slopes(fit.residuals), fit.coef, rounding)
+            excess[chosen] = 0.0
+            gap = max(view.gap, float(excess.max()))
+            if fit.status != "optimal" or gap <= settings.tol:
+                return replace(fit, gap=gap, duals=self._duals(blocked, fit.duals, columns))
+            rough = rough and int(np.count_nonzero(excess)) > len(columns) / 10
+
+    def _first_excess(self, theta: Array, cold: bool) -> Array:
+        block, loss = self.rows.whole, self.terms.loss
+        r = block.residuals(theta) - (np.median(block.y) if cold and self.terms.intercept else 0.0)
+        structure = loss.at_scale(np.median(np.abs(r)) or np.inf).structure(self.m.n)
+        assert structure is not None
+        return self._excess(block.weigh(structure.derivatives(r, 1e-300)[0] + structure.peak * r), theta[1:], 0.0)[0]
+
+    def _excess(self, slopes: Array, coef: Array, rounding: float) -> tuple[Array, list[Array]]:
+        """The force on each column that nothing resists, relative to its size; and what each bound resists."""
+        force, blocked = self.rows.whole.X.T.dot(slopes - slopes.mean() * self.terms.intercept), []
+        if not np.isfinite(force.sum()):
+            self.rows.check()
+        for sign, end in self.ends:
+            blocked.append(np.where(end == 0, np.maximum(sign * force, 0.0), 0.0))
+            force = force - sign * blocked[-1]
+        force[coef != 0] = 1e150  # a group with any member in play resists nothing more
+        for k, term in sorted(self.terms.penalties, key=lambda part: part[1].by_groups):  # exact in this order
+            force = k * term.unresisted(self.m, force / k)
+        return np.abs(force) / (self.size * (np.abs(slopes).sum() + rounding) + 1e-300), blocked
+
+    def _fit(self, columns: Array, theta: Array, settings: Settings) -> Outcome:
+        terms, (X, y, w, _) = self.terms, self.rows.whole
+        require_memory(12 * len(columns) ** 2, f"A fit with {len(columns):,} active columns", "Use a stronger penalty.")
+        parts = tuple((k, term.on_columns(self.m, columns)) for k, term in terms.penalties)
+        bounds = tuple((None, Bounds(*(None if end is None else end[columns] for end in box))) for box in self.boxes)
+        terms = terms._replace(penalty=Penalty.summing(parts) if parts else None, constraints=bounds)
+        declared = Declaration.of(terms, Symbols(self.m.n, len(columns), None, terms.intercept))
+        start = theta[np.append(0, columns + 1)] if theta[1:].any() else None
+        try:
+            with own_threads(len(columns)):
+                return find(declared, survey(Rows(X[:, columns], y, w), terms.intercept), settings, start)
+        except NotConverged as error:
+            raise NotConverged(str(error), error.fit and self._spread(error.fit, columns)) from None
+
+    def _spread(self, fit: Fit, columns: Array) -> Fit:
+        coef = np.zeros(self.m.p)
+        coef[columns] = fit.coef
+        return replace(fit, coef=coef, names=self.m.names, unidentified=self.m.labels(columns[list(fit.unidentified)]))
+
+    def _duals(self, blocked: list[Array], inside: list[Array], columns: Array) -> Any:
+        for dual, known in zip(blocked, inside, strict=False):
+            dual[columns] = known
+        names = []
+        for (name, _), box in zip(self.terms.constraints, self.boxes, strict=True):
+            names += names_of_parts(name, sum(end is not None for end in box))
+        return duals_by_name(names, blocked)
