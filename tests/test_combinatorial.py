@@ -145,6 +145,14 @@ def test_the_four_giant_stars(method):
     assert not fit.inliers[[10, 19, 29, 33]].any() and fit.inliers.sum() >= 40 and fit.solver == "clarabel"
 
 
+@pytest.mark.parametrize("method", METHODS[:3])
+@pytest.mark.parametrize("seed", range(4))
+def test_outliers_that_mask_each_other(method, seed):
+    """A line through the ten outliers holds more rows than the true one does, but loosely."""
+    fit = method(*real_data("hbk"), seed=seed)
+    assert not fit.inliers[:10].any() and fit.inliers[10:].mean() > 0.9
+
+
 def test_lts_and_mm_match_robustbase():
     """From ltsReg's raw fit, and lmrob with its scale."""
     for name, raw, efficient, scale in [

@@ -33,6 +33,10 @@ class BreakdownFit(RobustFit):
     scale: float
     weights: Array
 
+    def _headline(self) -> list[str]:
+        how = "trimmed" if np.isin(self.weights, (0, 1)).all() else "reweighted by the bisquare"
+        return [*super()._headline(), f"{how}, scale {self.scale:.4g}"]
+
 
 class Criterion(Protocol):
     """What a search minimises. Each line of r holds one candidate's residuals; w sums to 1."""

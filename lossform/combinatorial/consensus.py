@@ -38,7 +38,7 @@ class RansacFit(RobustFit):
 
 
 class Vote(NamedTuple):
-    """The share of the weight that agrees with a candidate, and −Σ w·min(r², threshold²)."""
+    """The share of the weight that agrees with a candidate, and −Σ w·min(r², cap²)."""
 
     share: float
     closeness: float
@@ -64,7 +64,7 @@ def ransac(
 
     Args:
         threshold: The largest |residual| of an inlier. By default, 2.5 robust scales of the residuals;
-            candidates are then compared by Σ min(r², threshold²) instead of by their count of inliers.
+            candidates are then compared by Σ min(r², scale²) instead of by their count of inliers.
         min_samples: Rows in a subset. By default, as many as determine a fit.
         max_trials: By default 100,000, or 10,000 with a penalty or constraints.
         confidence: Stop when a subset of inliers has been drawn with this chance. 1 runs all the trials.
@@ -124,6 +124,11 @@ class Contest:
         else:
             self.threshold = threshold or search.floor(np.zeros(search.batch.k) + search.batch.spread)
 
+    @property
+    def cap(self) -> float:
+        """Residuals count against a candidate's closeness up to this size: one scale, if that was estimated."""
+        return self.threshold / CUTOFF if self.estimated else self.threshold
+
     def run(self, size: int, cap: int, wanted: float) -> int:
         trials, needed = 0, cap
         with progress(None, "ransac", cap) as bar:
@@ -154,9 +159,7 @@ class Contest:
     def support(self, stage: Stage, z: Array) -> Array:
         """Each candidate's merit on a stage, from 0 to 1."""
         r = stage.residuals(z)
-        return (
-            np.maximum(1 - (r / self.threshold) ** 2, 0.0) if self.estimated else _agrees(r, self.threshold)
-        ) @ stage.w
+        return (np.maximum(1 - (r / self.cap) ** 2, 0.0) if self.estimated else _agrees(r, self.threshold)) @ stage.w
 
     def _doubt(self, share: float, rows: int | None = None) -> float:
         """Three standard errors of a share, unless it was counted on all rows."""
@@ -169,7 +172,7 @@ class Contest:
         rivals = z[shares >= self.screened - self._doubt(self.screened, len(self.workshop.y)) - 1e-12]
         if len(rivals):
             rows = self.search.survey.rows
-            tally = rows.sum(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold))
+            tally = rows.sum(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold, self.cap))
             if not np.isfinite(tally).all():
                 rows.check()
             for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
@@ -186,12 +189,12 @@ def _agrees(r: Any, threshold: float) -> Any:
     return abs(r) <= threshold
 
 
-def _tally(thetas: Array, threshold: float, block: Block) -> Array:
+def _tally(thetas: Array, threshold: float, cap: float, block: Block) -> Array:
     """For each candidate: the weight, the sum of squares and the number of the rows that agree with it."""
     sizes = np.abs(block.y[:, None] - block.project(thetas))
     w = block.weigh(np.ones(len(block.y)))
     inside = (sizes <= threshold).astype(float)
-    return np.array([w.dot(inside), w.dot(np.minimum(sizes, threshold) ** 2 + 0 * sizes), np.sign(w).dot(inside)])
+    return np.array([w.dot(inside), w.dot(np.minimum(sizes, cap) ** 2 + 0 * sizes), np.sign(w).dot(inside)])
 
 
 def _clean_chance(share: float, n: int, size: int) -> float:
