@@ -27,6 +27,8 @@ from lossform.terms.symbols import Symbols
 from lossform.terms.term import require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
 
+OPTIONS = ("solver", "reduce", "tol", "time_limit", "solver_options")
+
 
 class Built(NamedTuple):
     """A plain CVXPY problem over all rows, in the user's units, and its variables."""
@@ -149,6 +151,8 @@ def fit(
     **how: Any,
 ) -> Fit:
     """Short for `Model(loss, penalty, constraints, intercept).fit(X, y, **how)`."""
+    if unknown := how.keys() - {"weights", *OPTIONS}:
+        raise InputError(f"There is no option {min(unknown)!r}. Use intercept, weights, {', '.join(OPTIONS)}.")
     return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
 
 
@@ -162,7 +166,7 @@ def read_settings(
 ) -> Settings:
     """Checked options. The time limit starts now."""
     if unknown:
-        raise InputError(f"There is no option {min(unknown)!r}. Use solver, reduce, tol, time_limit or solver_options.")
+        raise InputError(f"There is no option {min(unknown)!r}. Use {', '.join(OPTIONS)}.")
     name = str(solver).lower()
     if name != "auto" and name not in backends.installed():
         raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")
@@ -178,7 +182,7 @@ def read_settings(
 
 def require_model(model: Any) -> Model:
     if not isinstance(model, Model):
-        raise InputError(f"{model!r} is not a Model. Give one, such as lf.Model(lf.Huber()).")
+        raise InputError(f"The model is a {type(model).__name__}, not a Model. Give one, such as lf.Model(lf.Huber()).")
     return model
 
 

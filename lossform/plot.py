@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from lossform.data.arrays import Array, dense
-from lossform.data.inputs import column_number, read_new, read_vector
+from lossform.data.inputs import column_number, read_new, read_vector, require_same_index
 from lossform.errors import InputError
 from lossform.result import Fit, column_labels
 from lossform.study.paths import Fits
@@ -24,11 +24,16 @@ __all__ = ["comparison", "fit", "losses", "path", "quantile_plot", "residuals", 
 MOST_POINTS = 5000  # of inliers and of outliers; more are thinned evenly
 
 
-def losses(losses: Any, span: float = 4.0, ax: Axes | None = None) -> Axes:
-    """The shape of one loss, a list of them or a dict by label, for residuals from −span to span."""
-    ax, r = _axes(ax), np.linspace(-span, span, 401)
+def losses(losses: Any, span: float | None = None, ax: Axes | None = None) -> Axes:
+    """The shape of one loss, a list of them or a dict by label, for residuals from −span to span.
+
+    By default the span shows every knot.
+    """
     listed = losses if isinstance(losses, list | tuple | Mapping) else [losses]
     named = listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
+    structures = (Loss.of(given).at_scale(NORMAL_MAD).structure(401) for _, given in named)
+    span = span or 3 * max((abs(point) for found in structures if found for point in found.breaks), default=0) or 3.0
+    ax, r = _axes(ax), np.linspace(-span, span, 401)
     for label, given in named:
         loss = Loss.of(given).at_scale(NORMAL_MAD)  # Huber() is drawn for σ = 1
         values = loss(cp.Constant(r)).value
@@ -54,6 +59,7 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
         listed = [fits] if isinstance(fits, Fit) else fits
         named = list(listed.items()) if isinstance(listed, Mapping) else [(_label(one.loss), one) for one in listed]
         first = named[0][1]
+    require_same_index({"X": X, "y": y})
     p = len(first.coef)
     X, j = dense(read_new(X, p, first.names)), column_number(column, p, first.names)
     r = read_vector(y, "y", len(X)) - first.predict(X)
@@ -69,7 +75,11 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
 
 
 def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
-    """Residuals in robust scales against fitted values. The axis is linear up to 3 and logarithmic beyond."""
+    """Residuals in robust scales against fitted values; y is in the order of the fit.
+
+    The axis is linear up to 3 and logarithmic beyond.
+    """
+    _require(fit, Fit, "a fit")
     ax, r = _axes(ax), np.asarray(fit.residuals)
     _scatter(ax, read_vector(y, "y", len(r)) - r, r / _scale(fit, r), _outliers(fit, r))
     for level, style in ((-2.5, ":"), (0, "-"), (2.5, ":")):
@@ -90,6 +100,7 @@ def quantile_plot(fit: Fit, ax: Axes | None = None) -> Axes:
 
 def path(path: Fits, ax: Axes | None = None) -> Axes:
     """Each coefficient along a path or across quantiles. The ten largest are named."""
+    _require(path, Fits, "lf.path or lf.quantiles")
     ax = _axes(ax)
     along, largest = _abscissa(ax, path), np.argsort(-np.abs(path.coef).max(axis=0))[:10]
     for j, name in enumerate(column_labels(path.fits[0].names, path.coef.shape[1])):
@@ -100,6 +111,7 @@ def path(path: Fits, ax: Axes | None = None) -> Axes:
 
 def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
     """The held-out error of each candidate, with one standard error either side."""
+    _require(tuning, Tuning, "lf.tune")
     ax = _axes(ax)
     along, error, se = _abscissa(ax, tuning), tuning["error"], tuning["error_se"]
     ax.fill_between(along, error - se, error + se, alpha=0.2, linewidth=0)
@@ -116,6 +128,7 @@ def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
 
 def comparison(table: Table, ax: Axes | None = None) -> Axes:
     """From `compare`: each solver's time and the gap of its own answer; or each model's held-out error."""
+    _require(table, Table, "lf.compare")
     ax, rows = _axes(ax), list(table)
     if isinstance(table, Fits):
         labels = [_label(row[table.columns[0]]) for row in rows]
@@ -135,6 +148,11 @@ def comparison(table: Table, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(rows)), map(_text, labels))
     ax.yaxis.set_inverted(True)
     return _finish(ax, "held-out error" if isinstance(table, Fits) else "seconds", "")
+
+
+def _require(value: Any, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"This plot cannot draw a {type(value).__name__}. Give it the result of {source}.")
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -184,6 +202,7 @@ def _scatter(ax: Axes, x: Array, y: Array, outliers: Array) -> None:
 
 def _compress(ax: Axes) -> None:
     ax.set_yscale("symlog", linthresh=3, linscale=1.5)
+    ax.autoscale_view()
     low, high = ax.get_ylim()
     decades = 10.0 ** np.arange(1, 17, 1 if max(-low, high) < 1e5 else 3)
     ticks = [tick for tick in (*-decades[::-1], -2.5, 0, 2.5, *decades) if low <= tick <= high]
@@ -193,8 +212,6 @@ def _compress(ax: Axes) -> None:
 def _abscissa(ax: Axes, table: Table) -> Array:
     """Where each row goes: at its first column's value if that is a number, on a log axis if they are spaced so."""
     values = table[table.columns[0]]
-    if not len(values):
-        raise InputError("The table is empty. Give the result of lf.path, lf.quantiles or lf.tune.")
     if values.dtype == object:
         ax.set_xticks(range(len(values)), map(_text, values), rotation=30, ha="right")
         return np.arange(len(values))

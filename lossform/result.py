@@ -106,6 +106,8 @@ class Fit:
             f"{type(self).__name__}: {self.loss}, {self.status}",
             f"objective {self.objective:.8g}{checked}, solver {self.solver}, {self.seconds:.3g} s",
         ]
+        if isinstance(self.duals, dict) and (binding := [str(k) for k, v in self.duals.items() if binds(v)]):
+            lines.append(f"binding: {', '.join(binding)}")
         if self.unidentified:
             lines.append(f"not identified: {', '.join(map(str, self.unidentified[:20]))}")
         return lines
@@ -119,6 +121,10 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return f"<p>{'<br>'.join(map(escape, self._headline()))}</p>{self._table()._repr_html_()}"
+
+
+def binds(dual: Any) -> bool:
+    return any(map(binds, dual)) if isinstance(dual, list) else bool(abs(dual).sum())
 
 
 def column_labels(names: Names, p: int) -> list[str]:

@@ -28,10 +28,10 @@ class Table:
         return len(next(iter(self._columns.values()), ()))
 
     def __getitem__(self, key: str | int) -> Any:
-        if not isinstance(key, str):
+        if isinstance(key, int | np.integer):
             return {name: values[key] for name, values in self._columns.items()}
         if key not in self._columns:
-            raise InputError(f"The table has no column {key!r}. Use one of {self.columns}.")
+            raise InputError(f"The table has no column {key!r}. Use a row's number, or one of {self.columns}.")
         values = self._columns[key]
         return np.array(values, dtype=None if all(isinstance(v, int | float | np.number) for v in values) else object)
 

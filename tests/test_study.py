@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from sklearn.metrics import mean_absolute_error
 from sklearn.model_selection import GroupKFold, KFold
 from support import SOLVERS, make_data, real_data
 
@@ -205,6 +206,11 @@ def test_a_warm_start_leaves_no_intercept_behind():
         lambda models, X, y: lf.tune(models, X, y, score="mae"),
         lambda models, X, y: lf.tune(models, X, y, score=lambda r, w: np.nan),
         lambda models, X, y: lf.tune(models, X, y, seed=-1),
+        lambda models, X, y: lf.tune(models, X, y, score=mean_absolute_error),
+        lambda models, X, y: lf.tune(models, X, y, score=lambda r: 1.0),
+        lambda models, X, y: lf.intervals(models[0], X, y, cluster=np.arange(60) % 2),
+        lambda models, X, y: lf.plot.path(lf.tune(models, X, y)),
+        lambda models, X, y: lf.fit(X, y, sample_weight=y),
         lambda models, X, y: lf.path(models, X, y, nonesuch=1),
         lambda models, X, y: lf.path(models[0], X, y),
         lambda models, X, y: lf.compare(models, X, y, solvers=["scs"]),

@@ -207,7 +207,10 @@ def _numbers(data: Any, what: str) -> Matrix:
             else:
                 values = values.astype(float)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{what} is not an array of numbers ({error}). Give rows of equal length.") from None
+        raise InputError(
+            f"{what} is not an array of numbers ({error}). Give rows of equal length, "
+            "and check the order of the arguments."
+        ) from None
     if values.dtype.kind in "biuf":
         return values
     if values.dtype.kind in "mM":

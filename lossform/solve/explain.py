@@ -1,5 +1,6 @@
 """Which terms are to blame when a model is infeasible, unbounded, or beyond a backend."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,10 @@ def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], boo
     base = declared.constraints_alone()
     numbered = _fewest(list(enumerate(base.rules)), lambda kept: fails(replace(base, rules=tuple(r for _, r in kept))))
     culprits = [f"constraint {i}: " * (i < len(declared.rules)) + rule.what for i, rule in numbered]
-    return Infeasible(f"These cannot all hold: {'; '.join(culprits)}. Relax or remove one of them.")
+    text, names = "; ".join(culprits), declared.m.names
+    if names:
+        text = re.sub(r"\bcoef\[(\d+)\]", lambda found: f"m[{names[int(found[1])]!r}]", text)
+    return Infeasible(f"These cannot all hold: {text}. Relax or remove one of them.")
 
 
 def explain_unbounded(declared: Declaration, fails: Callable[[Declaration], bool]) -> Unbounded:

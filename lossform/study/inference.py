@@ -12,7 +12,7 @@ from lossform.data.lazy import read_in_memory
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.model import Model, require_model
-from lossform.result import Fit, column_labels
+from lossform.result import Fit, binds, column_labels
 from lossform.solve.posing import pose
 from lossform.solve.problem import Problem
 from lossform.solve.request import Settings
@@ -54,6 +54,7 @@ class Intervals(Table):
         self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
         terms = np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)
         p_values = 2 * stdtr(spread.freedom, -np.abs(theta / se))
+        p_values = np.array([float(f"{p:.2g}") for p in p_values])
         columns = {"term": terms, "estimate": theta, "se": se, "lower": ends[:, 0], "upper": ends[:, 1], "p": p_values}
         named = {why: "any term" if mask.all() else ", ".join(terms[mask][:10]) for why, mask in invalid.items()}
         notes = [f"No interval for {names}: {why}." for why, names in named.items() if names]
@@ -94,6 +95,8 @@ def intervals(
     require_same_index({"X": X, "cluster": cluster})
     problem = require_model(model).on(read_in_memory(X, y, weights, "intervals"))
     member = None if cluster is None else read_clusters(cluster, problem.rows.n)
+    if member is not None and member.max() < 4:
+        raise InputError(f"There are only {member.max() + 1} clusters, too few to resample. Give at least five.")
     problem.declared.require_alike("Intervals treat rows as a random sample")
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
         fit, shape = problem.fit(Settings()), problem.survey.shape
@@ -123,7 +126,7 @@ def intervals(
                 'side of a kink. Use method="bootstrap".'
             )
         else:
-            freedom = np.minimum(spread.freedom, np.inf if member is None else max(member.max(), 1))
+            freedom = np.minimum(spread.freedom, np.inf if member is None else member.max())
             spread = Spread(theta, bootstrap(problem, theta, member, draws, rng), freedom, draws=True)
             used = "bootstrap" if member is None else "cluster bootstrap"
         invalid = {
@@ -142,8 +145,7 @@ def _in_users_units(directions: Array, origin: Array) -> Array:
 
 def _binding(problem: Problem, fit: Fit) -> list[Any]:
     duals = fit.duals.values() if isinstance(fit.duals, dict) else fit.duals
-    parts = (dual if isinstance(dual, list) else [dual] for dual in duals)
-    return [rule for rule, dual in zip(problem.declared.rules, parts, strict=True) if any(map(np.any, dual))]
+    return [rule for rule, dual in zip(problem.declared.rules, duals, strict=True) if binds(dual)]
 
 
 def _rests_on_extremes(structure: Structure, n: float, rank: int) -> bool:

@@ -1,12 +1,13 @@
 """Cross-validation, with one robust measure of error for all candidates."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import read_seed, require_count
+from lossform.data.inputs import read_seed, require_count, require_same_index
 from lossform.data.lazy import read_in_memory
 from lossform.data.rows import Rows
 from lossform.errors import InputError
@@ -15,7 +16,6 @@ from lossform.progress import progress
 from lossform.result import Fit
 from lossform.study.paths import follow, read_models
 from lossform.table import Table
-from lossform.terms.term import require_function
 
 Score = Callable[[Array, Array], float]
 
@@ -63,18 +63,30 @@ def tune(
     Args:
         folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
         groups: Passed to the splitter.
-        score: The error, from held-out residuals and their weights. By default, the mean of |r| without
-            its largest fifth.
+        score: The error, from held-out residuals and their weights; lower is better. By default, the mean
+            of |r| without its largest fifth.
         how: As for `Model.fit`.
     """
     labels, listed = read_models(models)
     rows = read_in_memory(X, y, weights, "tune")
-    require_function(score, "score", "a function of the held-out residuals and their weights")
+    require_same_index({"X": X, "groups": groups})
+    if not callable(score) or getattr(score, "__module__", "").startswith("sklearn") or not _takes_two(score):
+        raise InputError(
+            "score must take the held-out residuals and their weights, and give an error: lower is better."
+        )
     errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
     if np.isnan(errors).any():
         raise InputError("The score gave NaN. Make it return a number for every fold.")
     best = int(errors.mean(axis=1).argmin())
     return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)))
+
+
+def _takes_two(function: Score) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def held_out_errors(
@@ -123,7 +135,7 @@ def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Arr
         pairs = [(train[present[train]], test[present[test]]) for train, test in numbers]
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(
-            f"The folds cannot be read ({error}). Give a number, a splitter, or (train, test) pairs."
+            f"The folds cannot be read ({error}). Give a number, (train, test) pairs, or a splitter and any groups=."
         ) from None
     if not pairs or not all(len(train) and len(test) for train, test in pairs):
         raise InputError("A fold has no rows to fit or none to test. Use fewer folds.")

@@ -83,8 +83,9 @@ def calling(what: str) -> Iterator[None]:
                     "Write cp.multiply(a, b) for the elementwise product, or a @ b for the dot product."
                 ) from None
             raise InputError(
-                f"{what} raised {type(error).__name__}: {str(error).strip()} Write it with CVXPY's own functions, "
-                "such as cp.abs, and give each constraint one <=, >= or ==."
+                f"{what} raised {type(error).__name__}: {str(error).strip()} "
+                "Use CVXPY's own functions, such as cp.abs; "
+                'm["name"] for a coefficient; and one <=, >= or == a constraint.'
             ) from error
 
 
@@ -111,7 +112,8 @@ def vetted(tree: Any, what: str) -> Any:
     tree = rewrite(tree, lambda node: _mend(node, what))
     if not (tree.is_dcp() if isinstance(tree, cp.Constraint) else tree.is_convex()):
         raise InputError(
-            f"{what} is not convex by CVXPY's rules (DCP): {text(tree)}. Write it with convex atoms. "
+            f"{what} is not convex by CVXPY's rules (DCP): {text(tree)}. Write it with convex atoms, "
+            "such as cp.norm in place of the root of a sum of squares. "
             "To ignore outliers as a non-convex loss would, use lf.mm, lf.lts or lf.ransac."
         )
     return tree
