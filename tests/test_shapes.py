@@ -88,3 +88,15 @@ def test_sparse_data_is_never_made_dense():
 def test_a_tall_fit_needs_less_than_half_of_x(loss):
     X, y = make_data(400_000, 20)
     assert peak_bytes(lambda: lf.fit(X, y, loss))[0] < X.nbytes / 2
+
+
+@pytest.mark.parametrize("tau", [0.5, 0.75])
+def test_a_rating_by_category_takes_few_passes(tau):
+    rng, n = np.random.default_rng(0), 200_000
+    X = (rng.random((n, 8)) < np.geomspace(0.01, 0.4, 8)).astype(float)
+    y = (6 + X @ rng.normal(0, 0.4, 8) + rng.normal(0, 1.7, n)).round()
+    fit = lf.fit(X, y, lf.Quantile(tau))
+    distinct, counts = np.unique(np.column_stack([y, X]), axis=0, return_counts=True)
+    whole = lf.fit(distinct[:, 1:], distinct[:, 0], lf.Quantile(tau), weights=counts, solver="highs", reduce=False)
+    assert fit.objective == pytest.approx(whole.objective, rel=1e-9)
+    assert fit.effort.passes <= 20

@@ -81,5 +81,7 @@ class Focus:
         nearest = np.argpartition(distance, few - 1)[:few]
         nearest = nearest[distance[nearest].argsort()]
         band = distance[nearest[min(stands_for[nearest].cumsum().searchsorted(self.count), few - 1)]]
+        # Tied rows lie in clumps. The band that untied ones would need holds all the clumps on a break, not one.
+        band = max(band, 2 * np.median(distance) * self.count / survey.rows.n)
         require_room(stands_for @ (distance <= band), self.task)  # ties can make them many more
         return float(band)

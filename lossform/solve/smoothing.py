@@ -137,7 +137,8 @@ def _smoothed_hessian(view: View, exact: bool = False) -> Array:
     for hinge in structure.hinges:  # a quarter of the rows, or fewer if the hinge is in a tail
         tail = min(np.count_nonzero(gauge.r <= hinge.knot), np.count_nonzero(gauge.r >= hinge.knot))
         count = min(max(int(tail) // 2, 2 * len(theta)), len(gauge.r) - 1)
-        widths.append(np.partition(np.abs(gauge.r - hinge.knot), count)[count] + gauge.noise)
+        width = np.partition(np.abs(gauge.r - hinge.knot), count)[count]
+        widths.append(max(width, gauge.scale / 10) + gauge.noise)  # ties on the knot would make it 0
     margin, whiten = 1e-2 * gauge.scale + gauge.noise, task.whiten
 
     def curvature(r: Array) -> Array:
