@@ -70,7 +70,7 @@ def measure(work, processes):
 def main(folder, most=50_000_000):
     folder, most = Path(folder), int(float(most))
     write(folder, most)
-    print("| Loss | Rows | Workers | Time | Passes | Peak private memory | Sent, a task | Returned | Kept rows |")
+    print("| Loss | Rows | Workers | Time | Passes | Peak private memory | Sent to a worker | Returned | Kept rows |")
     print("|---|---|---|---|---|---|---|---|---|")
     for workers, sizes in ((2, (most // 4, most)), (1, (most,))):
         with LocalCluster(n_workers=workers, threads_per_worker=1, dashboard_address=None) as cluster, Client(cluster):
