@@ -13,7 +13,7 @@ import lossform as lf
 
 def theta(fitted):
     if isinstance(fitted, lf.Fit):
-        return np.append(fitted.intercept, fitted.coef)
+        return fitted.theta
     return np.append(fitted.intercept_, fitted.coef_)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
+from lossform.combinatorial.breakdown import CUTOFF
 from lossform.data.arrays import Array, dense
 from lossform.data.inputs import column_number, read_new, read_vector, require_same_index
 from lossform.errors import InputError
@@ -82,7 +83,7 @@ def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
     _require(fit, Fit, "a fit")
     ax, r = _axes(ax), np.asarray(fit.residuals)
     _scatter(ax, read_vector(y, "y", len(r)) - r, r / _scale(fit, r), _outliers(fit, r))
-    for level, style in ((-2.5, ":"), (0, "-"), (2.5, ":")):
+    for level, style in ((-CUTOFF, ":"), (0, "-"), (CUTOFF, ":")):
         ax.axhline(level, color="0.3", linestyle=style, linewidth=0.8)
     _compress(ax)
     return _finish(ax, "fitted value", "residual / robust scale")
@@ -181,12 +182,12 @@ def _finish(ax: Axes, x: str, y: str) -> Axes:
 
 
 def _scale(fit: Fit, r: Array) -> float:
-    scale = getattr(fit, "threshold", 0.0) / 2.5 or np.median(np.abs(r)) / NORMAL_MAD
+    scale = getattr(fit, "threshold", 0.0) / CUTOFF or np.median(np.abs(r)) / NORMAL_MAD
     return float(max(scale, 1e-12 * np.abs(r).max()) or 1.0)
 
 
 def _outliers(fit: Fit, r: Array) -> Array:
-    return np.abs(r) > 2.5 * _scale(fit, r)
+    return np.abs(r) > CUTOFF * _scale(fit, r)
 
 
 def _scatter(ax: Axes, x: Array, y: Array, outliers: Array) -> None:
@@ -205,7 +206,7 @@ def _compress(ax: Axes) -> None:
     ax.autoscale_view()
     low, high = ax.get_ylim()
     decades = 10.0 ** np.arange(1, 17, 1 if max(-low, high) < 1e5 else 3)
-    ticks = [tick for tick in (*-decades[::-1], -2.5, 0, 2.5, *decades) if low <= tick <= high]
+    ticks = [tick for tick in (*-decades[::-1], -CUTOFF, 0, CUTOFF, *decades) if low <= tick <= high]
     ax.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
 
 

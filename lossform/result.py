@@ -82,6 +82,11 @@ class Fit:
 
     __iter__ = None  # indexing picks columns; it does not make a fit a sequence
 
+    @property
+    def theta(self) -> Array:
+        """The intercept, then `coef`."""
+        return np.append(self.intercept, self.coef)
+
     def predict(self, X: Any) -> Any:
         """Predictions at new rows. The columns of a data frame are matched by name."""
         if is_lazy(X):

@@ -24,6 +24,21 @@ TERMS = ("loss", "penalty", "constraints")
 
 
 class _Estimator(RegressorMixin, BaseEstimator):
+    """Each subclass spells out its own signature, because scikit-learn reads the parameters from it."""
+
+    def __init__(
+        self,
+        loss: Any,
+        penalty: Any,
+        constraints: Any,
+        fit_intercept: bool,
+        solver: str,
+        tol: float,
+        time_limit: float | None,
+    ) -> None:
+        self.loss, self.penalty, self.constraints, self.fit_intercept = loss, penalty, constraints, fit_intercept
+        self.solver, self.tol, self.time_limit = solver, tol, time_limit
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """With `deep`, also the terms' own parameters, such as `loss__delta`, or `penalty__0__alpha` in a sum."""
         params = super().get_params(deep=False)
@@ -91,13 +106,7 @@ class Regressor(_Estimator):
         tol: float = 1e-7,
         time_limit: float | None = None,
     ) -> None:
-        self.loss, self.penalty, self.constraints, self.fit_intercept = (
-            loss,
-            penalty,
-            constraints,
-            fit_intercept,
-        )
-        self.solver, self.tol, self.time_limit = solver, tol, time_limit
+        super().__init__(loss, penalty, constraints, fit_intercept, solver, tol, time_limit)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         return self._fit(X, y, lambda X, y, model: model.fit(X, y, weights=sample_weight, **self._how()))
@@ -122,19 +131,14 @@ class RANSACRegressor(_Estimator):
         tol: float = 1e-7,
         time_limit: float | None = None,
     ) -> None:
-        self.loss, self.penalty, self.constraints, self.fit_intercept = (
-            loss,
-            penalty,
-            constraints,
-            fit_intercept,
-        )
+        super().__init__(loss, penalty, constraints, fit_intercept, solver, tol, time_limit)
         self.threshold, self.min_samples, self.max_trials, self.confidence = (
             threshold,
             min_samples,
             max_trials,
             confidence,
         )
-        self.random_state, self.solver, self.tol, self.time_limit = random_state, solver, tol, time_limit
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         how = self._how("threshold", "min_samples", "max_trials", "confidence")
@@ -160,14 +164,8 @@ class TheilSenRegressor(_Estimator):
         tol: float = 1e-7,
         time_limit: float | None = None,
     ) -> None:
-        self.loss, self.penalty, self.constraints, self.fit_intercept = (
-            loss,
-            penalty,
-            constraints,
-            fit_intercept,
-        )
+        super().__init__(loss, penalty, constraints, fit_intercept, solver, tol, time_limit)
         self.subset_size, self.max_subsets, self.random_state = subset_size, max_subsets, random_state
-        self.solver, self.tol, self.time_limit = solver, tol, time_limit
 
     def fit(self, X: Any, y: Any) -> Self:
         how = self._how("subset_size", "max_subsets")

@@ -182,7 +182,7 @@ class Contest:
 
 
 def _is_present(block: Block) -> Array:
-    return block.weigh(np.ones(len(block.y))) > 0
+    return block.weights > 0
 
 
 def _agrees(r: Any, threshold: float) -> Any:
@@ -190,9 +190,9 @@ def _agrees(r: Any, threshold: float) -> Any:
 
 
 def _tally(thetas: Array, threshold: float, cap: float, block: Block) -> Array:
-    """For each candidate: the weight, the sum of squares and the number of the rows that agree with it."""
+    """For each candidate: the weight of the rows that agree with it, Σ w·min(r², cap²), and their number."""
     sizes = np.abs(block.y[:, None] - block.project(thetas))
-    w = block.weigh(np.ones(len(block.y)))
+    w = block.weights
     inside = (sizes <= threshold).astype(float)
     return np.array([w.dot(inside), w.dot(np.minimum(sizes, cap) ** 2 + 0 * sizes), np.sign(w).dot(inside)])
 

@@ -115,7 +115,7 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     distance = Cost("the distance", cp.sum_squares(B @ (cp.hstack([m.intercept, m.coef]) - theta)) / 2)
     nearest = replace(problem.declared, loss=Loss.of(lambda r: 0 * r), costs=(distance,))
     fit = problem.fit_to(problem.rows, search.settings._replace(deadline=np.inf), theta, declared=nearest)
-    return np.append(fit.intercept, fit.coef), {
+    return fit.theta, {
         "violation": fit.violation,
         "solver": fit.solver,
         "variables": fit.variables,

@@ -171,12 +171,12 @@ class Search:
         if rows.lazy:  # each round costs several passes, and the sample has done most of the work
             for _ in range(2):
                 fit = self.problem.fit_to(rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta)
-                theta = np.append(fit.intercept, fit.coef)
+                theta = fit.theta
             return fit, None
         weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))
         for _ in range(100):
             fit = self.problem.fit_to(replace(rows, w=1.0 * rows.whole.weigh(weights)), self.settings, theta)
-            new, theta = weigh(fit.residuals), np.append(fit.intercept, fit.coef)
+            new, theta = weigh(fit.residuals), fit.theta
             if (
                 np.abs(new - 1.0 * weights).max() <= settled
                 or np.count_nonzero(rows.whole.weigh(new)) < self.batch.rank
@@ -207,8 +207,7 @@ class Stage:
 
     def __init__(self, batch: Batch, block: Block) -> None:
         self.batch, self.block, self.Z, self.y = batch, block, batch.design(block), block.y
-        self.w = block.weigh(np.ones(len(block.y)))
-        self.w = self.w / self.w.sum()
+        self.w = block.weights / block.weights.sum()
 
     def residuals(self, z: Array) -> Array:
         r = z[:, : self.batch.k] @ self.Z.T

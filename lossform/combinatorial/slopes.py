@@ -24,8 +24,8 @@ class Slopes:
     def __init__(self, x: Array, y: Array) -> None:
         order = _argsort_pairs(x, y)
         self.x, self.y = x[order], y[order]
-        self.n = len(x)
-        self.count = self.n * (self.n - 1) // 2 - int((_run_lengths(self.x) * (_run_lengths(self.x) - 1) // 2).sum())
+        self.n, ties = len(x), _run_lengths(self.x)
+        self.count = self.n * (self.n - 1) // 2 - int((ties * (ties - 1) // 2).sum())
 
     def median(self) -> float:
         low, high = self.select([(self.count - 1) // 2, self.count // 2])

@@ -34,6 +34,11 @@ class Block(NamedTuple):
         r -= theta[0]
         return r
 
+    @property
+    def weights(self) -> Array:
+        """`w`, or ones if there is none."""
+        return np.ones(len(self.y)) if self.w is None else self.w
+
     def weigh(self, values: Any) -> Any:
         return values if self.w is None else self.w * values
 

@@ -239,7 +239,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:
     """The weighted design; given a height, signed sums of its rows that keep its geometry (four per row)."""
     n = len(block.y)
-    root = np.sqrt(block.weigh(np.ones(n)))
+    root = np.sqrt(block.weights)
     X = scale_rows(block.X, root)
     if height is None:
         return np.column_stack([root, dense(X)]), False

@@ -59,7 +59,7 @@ class WorkingSet:
             columns = np.flatnonzero(chosen)
             outcome = self._fit(columns, theta, settings._replace(tol=max(settings.tol, 1e-3)) if rough else settings)
             view, fit = outcome.view, self._spread(report(outcome), columns)
-            theta = np.append(fit.intercept, fit.coef)
+            theta = fit.theta
             rounding = view.folded.curvature * view.gauge.noise * self.rows.weight / settings.tol
             excess, blocked = self._excess(view.slopes(fit.residuals), fit.coef, rounding)
             excess[chosen] = 0.0

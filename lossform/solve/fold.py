@@ -102,7 +102,7 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
     chooser = _Chooser(plan, block, r, before, present)
     if structure.hinges or structure.curves or structure.tilt:
         _fold_sum(chooser, total)
-    total.value += structure.constant * block.weigh(np.ones(n)).sum() if structure.constant else 0.0
+    total.value += structure.constant * block.weights.sum() if structure.constant else 0.0
     if not structure.additive:
         _fold_extremes(chooser, total)
     if plan.window is not None:

@@ -101,7 +101,7 @@ def intervals(
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
         fit, shape = problem.fit(Settings()), problem.survey.shape
         task = pose(replace(problem.declared, loss=fit.loss), problem.survey)
-        theta, structure = np.append(fit.intercept, fit.coef), task.structure
+        theta, structure = fit.theta, task.structure
         rows, T = problem.survey.rows, exact_whitening(problem.survey.rows, shape.whiten)
         whiten, null = (_in_users_units(M, problem.survey.origin) for M in (T, shape.null))
         null *= bool(fit.unidentified)

@@ -68,7 +68,7 @@ class _Beyond(Constraint):
 def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> Fit:
     """Few rows ever bind, so add the worst crossings as constraints until there are none."""
     rows, terms, held = problem.rows, problem.terms, np.arange(0)
-    fit = problem.fit(settings, np.append(neighbour.intercept, neighbour.coef))
+    fit = problem.fit(settings, neighbour.theta)
     present = True if rows.w is None else rows.w > 0
     rounding = 1e-13 * np.median(np.abs(neighbour.residuals))
     while fit.status == "optimal":
@@ -80,6 +80,6 @@ def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> 
         X = dense(rows.block(held).X)
         constraint = _Beyond(X, neighbour.predict(X), side)
         constrained = problem.with_terms(terms._replace(constraints=(*terms.constraints, (None, constraint))))
-        fit = constrained.fit(settings, np.append(fit.intercept, fit.coef))
+        fit = constrained.fit(settings, fit.theta)
         fit = replace(fit, duals=fit.duals[:-1] if isinstance(fit.duals, list) else dict(list(fit.duals.items())[:-1]))
     return fit

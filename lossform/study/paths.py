@@ -70,7 +70,7 @@ def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Ite
         started = perf_counter()
         problem = problem.with_terms(terms)
         fit = problem.fit(read_settings(**how), _next_guess(thetas) if thetas else None)
-        thetas.append(np.append(fit.intercept, fit.coef))
+        thetas.append(fit.theta)
         yield timed(fit, started)
 
 

@@ -53,7 +53,7 @@ def effective_rows(rows: Rows, T: Array, whiten: Array) -> Array:
     T = T @ (whiten / (np.abs(whiten).max(axis=1, keepdims=True) + 1e-300)).T
 
     def powers(block: Block) -> Array:
-        squares, w = block.project(T) ** 2, block.weigh(np.ones(len(block.y)))
+        squares, w = block.project(T) ** 2, block.weights
         return np.array([w @ squares, w @ squares**2])
 
     second, fourth = rows.sum(powers)
@@ -112,7 +112,7 @@ def bootstrap(problem: Problem, theta: Array, member: Array | None, draws: int, 
     for i in progress(range(draws), "bootstrap"):
         drawn = 1.0 * rng.multinomial(count, chances / chances.sum())
         fit = problem.fit_to(replace(rows, w=drawn if member is None else w * drawn[member]), Settings(), theta)
-        moves[i] = np.append(fit.intercept, fit.coef) - theta
+        moves[i] = fit.theta - theta
         if not problem.survey.shape.null.size:  # a draw can miss a rare kind of row
             moves[i, [1 + column_number(column, rows.p, rows.names) for column in fit.unidentified]] = np.nan
     moves[:, np.isnan(moves).mean(axis=0) > 0.1] = 0.0

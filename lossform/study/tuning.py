@@ -97,19 +97,19 @@ def held_out_errors(
     how: Mapping[str, Any],
 ) -> Array:
     """Models × folds. On a fold, each penalty is scaled by the fold's share of the weight."""
-    for model in models:
-        if model.on(rows).has_own_terms:
-            model.on(rows).declared.require_alike("Cross-validation fits subsets of the rows")
+    for problem in (model.on(rows) for model in models):
+        if problem.has_own_terms:
+            problem.declared.require_alike("Cross-validation fits subsets of the rows")
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:
         for j, (train, test) in enumerate(folds):
             part, held = rows.take(train), rows.block(test)
-            share, w = part.weight / rows.weight, held.weigh(np.ones(len(test)))
+            share, w = part.weight / rows.weight, held.weights
             scaled = [
                 model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models
             ]
             for i, fit in enumerate(follow(scaled, part, how)):
-                errors[i, j] = score(held.residuals(np.append(fit.intercept, fit.coef)), w)
+                errors[i, j] = score(held.residuals(fit.theta), w)
                 bar.update()
     return errors
 
