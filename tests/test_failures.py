@@ -13,7 +13,7 @@ from scipy import sparse
 from support import CORE_LOSSES, LOSSES, SOLVERS, make_data
 
 import lossform as lf
-from lossform.solve import backends
+from lossform.solve import backends, step
 from lossform.solve.request import Answer
 
 X, y = make_data()
@@ -160,6 +160,7 @@ def test_a_backend_that_lies(loss, status, monkeypatch):
     monkeypatch.setitem(backends.BACKENDS, "native", liar)
     assert model.fit(X, y).objective == pytest.approx(truth.objective, rel=1e-12)
     monkeypatch.setattr(backends, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
+    monkeypatch.setattr(step, "follow_path", lambda program, *_: (np.ones(len(program.c)), 0 * program.b, 1))
     with pytest.raises(lf.NotConverged):
         model.fit(X, y, solver="native")
 

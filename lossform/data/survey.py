@@ -26,18 +26,10 @@ class Shape:
     root: Array
     spread: Array  # of each column of X about its mean (about 0 without an intercept); 1 if it has none
     inflation: float  # the condition number, squared, roughly
-    constant: int = 0  # the last so many null directions are each one constant column
 
     def seen(self, theta: Array) -> Array:
         """θ, or each column of a matrix of them, without its part in the null directions."""
         return theta - self.null @ (self.root[self.whiten.shape[1] :] @ theta[-len(self.root) :])
-
-    def rescaled(self, factors: Array) -> "Shape":
-        """With the constant columns' directions this much longer."""
-        null, root = self.null.copy(), self.root.copy()
-        null[:, -self.constant :] *= factors
-        root[-self.constant :] /= factors[:, None]
-        return replace(self, null=null, root=root)
 
     def unidentified(self, held: Array) -> Array:
         """The columns of X whose coefficients the data leaves open, if something else settles those `held`."""
@@ -224,8 +216,8 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     _, found, turn = np.linalg.svd(np.linalg.qr((X / spread)[:, varying], mode="r"))
     values, Vt = np.pad(found, (0, p - len(found))), np.zeros((p, p))
     Vt[: len(varying), varying], Vt[len(varying) :, constant] = turn, np.eye(p - len(varying))
-    # A direction is null if the rounding of the stored values can explain what it holds.
-    real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 8 * values[0])
+    # A direction is null if the rounding of the stored values, or of the SVD, can explain what it holds.
+    real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 200 * values[0])
     order = np.argsort(~real, kind="stable")
     values, Vt, rank = np.where(real, values, 1.0)[order], Vt[order], int(real.sum())
     S = Vt.T / values / spread[:, None]
@@ -233,7 +225,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
     first = 0 if intercept else 1
     inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
-    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum()))
+    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation)
 
 
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:

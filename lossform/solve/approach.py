@@ -48,7 +48,7 @@ def first_guess(task: Task, start: Array | None = None) -> tuple[Array, Duals]:
             x[:d] = survey.shape.seen(x[:d]) if survey.shape.null.size else x[:d]
     else:
         x[0] = middle * frame.side.declared.m.has_intercept
-        if survey.pilot.n > 2 * d:
+        if survey.pilot.n > 2 * d and frame.links is None:
             r = block.y.clip(middle - 10 * spread, middle + 10 * spread) - x[0]
             x[:d] += frame.seen @ (block.moment(block.weigh(r)) @ frame.seen) / survey.pilot.weight
     return x, Duals(np.zeros(len(frame.program.b)))

@@ -4,9 +4,12 @@ Each error is measured against the size of the terms that make it up, so that no
 it, and is allowed its own rounding error, so that an exact fit can pass.
 """
 
+from typing import Any
+
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.solve.balance import imbalance
 from lossform.solve.kkt import Errors, Yardstick, errors, infeasibility
 from lossform.solve.small import Folded, Small
 from lossform.solve.task import ROUNDING, Gauge, Task
@@ -25,24 +28,37 @@ class Certificate:
         found = errors(program, small.u, size, self.pull, trust=1e-4)
         self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
         self.violation = float((self.broken_by / size).max()) if len(self.broken_by) else 0.0
-        self.gap = found.worst(size, self.yardstick.forces(program, found.u))
+        forces = self.yardstick.forces(program, found.u)
+        if task.frame.links is not None:  # the last check below takes the links into account
+            forces = np.append(np.full(task.frame.k, np.inf), forces[task.frame.k :])
+        self.gap = found.worst(size, forces)
         if len(size):
             self.gap = max(self.gap, self._duality_gap(found, x) / self.worth)
-        if task.frame.unseen is not None:
-            self.gap = max(self.gap, self._error_along(task.frame.unseen, found))
+        side = task.frame.side
+        if side.parts and not side.has_loss and (self.gap <= self.tol or task.frame.links is not None):
+            self.gap = max(self.gap, self._imbalance(x, found.u))
 
     def _pull_where_flat(self) -> float:
         usual = self.task.slope_at(self.task.frame.reach[0])
         return min(self.small.side_pull(self.gauge.unit), usual or np.inf) or usual or 1.0
 
+    def _data_pull(self) -> float:
+        """Where the fit is exact, only the side decides, however small it is beside the loss's slopes."""
+        folded, rows = self.folded, self.task.survey.rows
+        exact = self.task.frame.side.parts and abs(folded.loss) <= 100 * self.gauge.noise * folded.pull * rows.weight
+        return folded.pull * (1e-4 if exact else 1.0)
+
+    def _blur(self, noise: Any, mass: Any) -> Any:
+        """The error that rounding in the residuals makes in a gradient. It cannot excuse a point that is far out."""
+        blur = self.folded.curvature * noise
+        return np.minimum(blur, 1e-4 * self.pull * mass) if self.gauge.scale > 1e6 * self.gauge.noise else blur
+
     def _forces(self) -> tuple[Array, Array]:
         """What the gradient along each variable is measured against: see `Yardstick`."""
         task, gauge, folded, small = self.task, self.gauge, self.folded, self.small
         frame, k = task.frame, task.frame.k
-        blurred = folded.curvature * (frame.blur @ gauge.terms + frame.mass * task.fine)
-        if gauge.scale > 1e6 * gauge.noise:  # a point so far out that its slopes are noise is not optimal
-            blurred = np.minimum(blurred, 1e-4 / ROUNDING * self.pull * frame.mass)
-        rounding = ROUNDING * (blurred + self.pull * frame.cancellation) / self.tol
+        blurred = self._blur(ROUNDING * (frame.blur @ gauge.terms + frame.mass * task.fine), frame.mass)
+        rounding = (blurred + ROUNDING * self.pull * frame.cancellation) / self.tol
         if not folded.pull:  # a flat loss leaves a ridge free to reach 0, which is exact only to the rounding of y
             rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
@@ -50,9 +66,7 @@ class Certificate:
         if frame.side.has_loss:
             force[:k] += rounding
         else:
-            # Where the fit is exact, only the side decides, however small it is beside the loss's slopes.
-            exact = frame.side.parts and abs(folded.loss) <= 100 * gauge.noise * folded.pull * task.survey.rows.weight
-            force[:k], share[:k] = folded.pull * (1e-4 if exact else 1.0) * frame.mass + rounding + 1e-300, 1e-3
+            force[:k], share[:k] = self._data_pull() * frame.mass + rounding + 1e-300, 1e-3
         force[: len(small.side_noise)] += np.abs(small.side_gradient) + small.side_noise / self.tol
         return force, share
 
@@ -70,11 +84,8 @@ class Certificate:
             total += np.abs(found.dual[frame.k : frame.k + len(own)]) @ np.abs(own)
         return float(total + gaps.sum())
 
-    def _error_along(self, unseen: Array, found: Errors) -> float:
-        """Along X's null directions only the side acts, so the data's terms are no yardstick."""
-        side, k = self.task.frame.program, self.task.frame.k
-        A, u, gradient = side.A[:, :k], found.u[: len(side.b)], self.small.side_gradient[:k]
-        terms = (np.abs(gradient) + np.abs(u) @ abs(A)) @ np.abs(unseen) + ROUNDING * self.pull / self.tol
-        # The data's part of the gradient adds nothing here but rounding: its own, or that of the directions.
-        error = np.minimum(np.abs((gradient - u @ A) @ unseen), np.abs(found.dual[:k] @ unseen))
-        return float((error / terms).max())
+    def _imbalance(self, x: Array, u: Array) -> float:
+        frame, first = self.task.frame, len(self.task.frame.program.b)
+        gradient = self.folded.gradient - (u[first:] @ self.small.program.A[first:])[: frame.k]
+        force = self._data_pull() + 1e-3 * np.abs(u[first:]).sum() + self._blur(self.gauge.noise, 1.0) / self.tol
+        return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, self.pull, not self.folded.pull)

@@ -13,7 +13,7 @@ from lossform.solve.approach import first_guess, minimise
 from lossform.solve.explain import explain_infeasible, explain_unbounded, explain_unsupported
 from lossform.solve.focus import Focus
 from lossform.solve.loop import Stalled
-from lossform.solve.posing import pose, tasks
+from lossform.solve.posing import lift, pose, tasks
 from lossform.solve.report import Outcome, report
 from lossform.solve.request import Settings, Unsupported
 from lossform.solve.scale import ScaleSearch
@@ -66,6 +66,9 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
     outcomes = []
     for task in tasks(declared, survey, settings, failed):
         outcome = _attempt(task, declared, None if failed else start)
+        if outcome.status == "optimal" and outcome.view.has_strayed and (lifted := lift(task)):
+            nearer = _attempt(lifted, declared, None)
+            return nearer if nearer.status == "optimal" else outcome
         if outcome.status != "not_converged":
             return outcome
         unproved = not failed and task.frame.side.has_curved_cost

@@ -1,11 +1,11 @@
 """Standardised coordinates. A step z, in the units of y, moves the user's variables by M·z."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix, dense, row_max
 from lossform.data.rows import Block
@@ -27,13 +27,29 @@ class Frame:
     mass: Array  # mean|z-column|
     blur: Array  # mean|z-column|·|θ-column|: how rounding in the residuals reaches the gradient
     magnitude: Array  # mean|θ-column|
-    unseen: Array | None  # X's null directions in z, if T mixes them with the others
+    whitened: Array  # the z that moves the fit along each of the data's whitened directions
+    links: Array | None = None  # if given, z must keep links·z = 0: see `lifted`
 
     @classmethod
     def of(cls, survey: Survey, side: Side, cap: Array | float, pull: float) -> "Frame":
         """`cap` bounds the size of coefficients; `pull` is the loss's typical slope, or 0 if unknown."""
+        return cls._in_basis(survey, side, *_basis(survey, side, cap, pull))
+
+    def lifted(self, survey: Survey) -> "Frame":
+        """No one basis suits both the data and a side that ignores its units, so give each its own, and link them.
+
+        In z = (v, φ), the data sees only the whitened v, and the side only φ, which is θ in units of its reach.
+        """
+        shape, (d, rank) = survey.shape, survey.shape.whiten.shape
+        first = d - len(shape.root)
+        T = np.column_stack([0 * shape.whiten, np.diag(self.reach[:d] / self.reach[0])[:, first:]])
+        whitened = np.eye(T.shape[1], rank)
+        frame = self._in_basis(survey, self.side, T, shape.whiten @ whitened.T, whitened)
+        return replace(frame, links=whitened.T - shape.root[:rank] @ T[first:])
+
+    @classmethod
+    def _in_basis(cls, survey: Survey, side: Side, T: Array, seen: Array, whitened: Array) -> "Frame":
         spread, weight, given = survey.levels.spread, survey.rows.weight, side.program
-        T, seen = _basis(survey, side, cap, pull)
         sums = survey.pilot.sum(lambda block: _absolute_moments(block, seen)) / survey.pilot.weight
         M, factors, program, scales = T, given.b, Program.empty(T.shape[1]), np.empty(0)
         if side.parts:
@@ -41,7 +57,7 @@ class Frame:
             scales = _balance(given, given.A[:, :d] @ T, given.A[:, d:], spread, 1 / spread)
             M = _block_diagonal(T, scales, isinstance(given.A, np.ndarray))
             program = given.substituted(M)
-            if survey.shape.null.shape[1] > survey.shape.constant and isinstance(program.A, np.ndarray):
+            if survey.shape.null.size and isinstance(program.A, np.ndarray):
                 _clear_null_rounding(program.A, given.A[:, :d], T, seen, survey.shape.spread)
             sizes = program.by_cone(row_max(program.A))
             factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
@@ -49,10 +65,7 @@ class Frame:
             own = given.integer - d
             program = program._replace(integer=own + T.shape[1], grain=1 / scales[own])
         reach = spread * np.concatenate([[1.0], np.minimum(row_max(T[1:]), 1 / survey.shape.spread), scales])
-        null, unseen = survey.shape.null[-T.shape[1] :], None
-        if side.parts and null.size and not side.has_loss and seen[:, -null.shape[1] :].any():
-            unseen = np.linalg.qr(linalg.solve_triangular(T[-len(null) :], null))[0]
-        return cls(side, T, seen, M, reach, factors, program, sums[:-1, 0], sums[:-1], sums[-1], unseen)
+        return cls(side, T, seen, M, reach, factors, program, sums[:-1, 0], sums[:-1], sums[-1], whitened)
 
     @property
     def k(self) -> int:
@@ -76,12 +89,14 @@ class Frame:
     def moved(self, x: Array, z: Array, u: Array | None = None) -> Array:
         """x after the step z. Given the side's duals there, zeros and bounds are made exact."""
         z = z[: self.M.shape[1]]
-        new = x + self.M @ z
-        new[np.abs(new) <= 1e-14 * (np.abs(x) + abs(self.M) @ np.abs(z))] = 0.0  # only rounding is left
+        new, terms = x + self.M @ z, np.abs(x) + abs(self.M) @ np.abs(z)
+        new[np.abs(new) <= 1e-14 * terms] = 0.0  # only rounding is left
         if u is not None and len(u):
             program = self.program
             inside = (u > program.lo) & (u < program.hi)
-            self.snapper.snap(new, inside & (program.by_cone(np.abs(u)) + program.heights() > 0), self.reach)
+            # A lifted step is exact to its own rounding, however small it is.
+            reach = self.reach if self.links is None else 1e-5 * terms + 1e-35 * self.reach
+            self.snapper.snap(new, inside & (program.by_cone(np.abs(u)) + program.heights() > 0), reach)
         return new
 
 
@@ -100,16 +115,13 @@ def _block_diagonal(T: Array, scales: Array, is_dense: bool) -> Matrix:
     return M
 
 
-def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple[Array, Array]:
+def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple[Array, Array, Array]:
     """T whitens the data, unless a penalty or the cap holds some direction harder than the data does."""
-    shape, d = survey.shape, len(survey.origin)
+    shape, (d, rank) = survey.shape, survey.shape.whiten.shape
     if not side.parts:
-        T = shape.whiten if shape.whiten.shape[1] else np.zeros((d, 1))
-        return T, T
+        T = shape.whiten if rank else np.zeros((d, 1))
+        return T, T, np.eye(T.shape[1], rank)
     spread, program = survey.levels.spread, side.program
-    if shape.constant:  # the data gives these columns no unit, so the side's rows must
-        A, varying = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.constant]])
-        shape = shape.rescaled(_balance(program, A @ varying, A @ shape.null[:, -shape.constant :], spread, 1.0))
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
@@ -117,11 +129,11 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     holds = np.vstack([np.diag(hold), *_balls(program, d, spread)])
     T = np.column_stack([shape.whiten, shape.null])
     if np.square(T * hold[:, None]).sum(axis=0).max() + np.square(holds[d:] @ T).sum(axis=0).max() < 10:
-        return T, np.column_stack([shape.whiten, 0 * shape.null])
+        return T, np.column_stack([shape.whiten, 0 * shape.null]), np.eye(T.shape[1], rank)
     first = d - len(shape.root)
-    T = np.zeros_like(T)
-    T[first:] = np.linalg.inv(np.linalg.qr(np.vstack([shape.root, holds[:, first:]]), mode="r"))
-    return T, shape.seen(T)
+    T, root = np.zeros_like(T), np.linalg.qr(np.vstack([shape.root, holds[:, first:]]), mode="r")
+    T[first:] = np.linalg.inv(root)
+    return T, shape.seen(T), root @ shape.whiten[first:]
 
 
 def _balls(program: Program, d: int, spread: float) -> Iterator[Array]:

@@ -54,7 +54,7 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: fl
     for group in program.cones:
         largest = np.abs(u[group.rows]).max(axis=1, keepdims=True)
         polished = (trust < 1) & (largest > 0)  # then nor may u vanish in the rounding of σb
-        sigma[group.rows] = np.clip(pull, 1e-4 * largest, np.where(polished, 1e4 * largest, np.inf))
+        sigma[group.rows] = np.where(polished, largest, np.maximum(pull, 1e-4 * largest))
     sigma /= size
     x = (u + sigma * program.b) / (1 + sigma * program.soft)
     v = project(program, x)

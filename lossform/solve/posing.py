@@ -1,6 +1,7 @@
 """The ways to pose a fit. The check depends on none of them, so the next can be tried when one fails."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,8 @@ from lossform.solve.side import Side
 from lossform.solve.task import Residuals, Task, typical_slope
 from lossform.solve.view import View
 from lossform.terms.declaration import Declaration
+
+MAX_LIFTED = 200  # columns; each of some hundreds of steps factorises a matrix twice as wide
 
 
 def pose(
@@ -37,6 +40,15 @@ def pose(
     return Task(survey, structure, Frame.of(survey, side, cap, pull), settings, effort or Effort(), out)
 
 
+def lift(task: Task) -> Task | None:
+    """The task in lifted coordinates, if the path-following method can take it."""
+    side = task.frame.side
+    suits = side.parts and side.program.is_native and not side.has_loss and task.survey.rows.p <= MAX_LIFTED
+    if not (suits and task.settings.is_native and task.frame.links is None):
+        return None
+    return replace(task, frame=task.frame.lifted(task.survey), out=task.out and Residuals(task.out.values.copy()))
+
+
 def tasks(declared: Declaration, survey: Survey, settings: Settings, failed: list[View]) -> Iterator[Task]:
     """The caller adds the best view of each task that fails to `failed`."""
     rows, given = survey.rows, declared.loss_structure
@@ -47,6 +59,9 @@ def tasks(declared: Declaration, survey: Survey, settings: Settings, failed: lis
     yield (first := task(whole))
     side = first.frame.side
     if side.parts and not len(side.program.integer):
+        # With the data and the side each in its own coordinates.
+        if lifted := lift(first):
+            yield lifted
         # With the user's expressions scaled for the point just found.
         for _ in range(2 * bool(side.compiled and side.program.cones)):
             yield task(whole, near=side.to_user(failed[-1].theta))

@@ -78,9 +78,11 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
     A = A.toarray() if isinstance(program.A, np.ndarray) else sparse.csr_array(A)
     u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
     size = np.abs(u).max(initial=0.0)
-    # No point within u·b/‖Aᵀu‖ of the origin is feasible; here, where all entries are about 1, that must be far.
-    leak, margin = np.abs(u @ A).max(), u @ b
-    return bool(size > 1e-9 and leak < min(1e-7 * size, 1e-4 * margin) and margin > 1e-8 * (np.abs(u) @ np.abs(b)))
+    u = u * (program.by_cone(np.abs(u)) > 1e-10 * size)
+    # Each variable's terms must cancel: one that is only small could be outdone by a point far enough away.
+    leak, margin = np.abs(u @ A), u @ b
+    cancels = (leak <= 1e-7 * (program.by_cone(np.abs(u)) @ abs(A))).all() and leak.max() < 1e-4 * margin
+    return bool(size > 1e-9 and cancels and margin > 1e-8 * (np.abs(u) @ np.abs(b)))
 
 
 def _root(sizes: Array) -> Array:

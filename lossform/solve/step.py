@@ -6,12 +6,15 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.solve import backends
+from lossform.solve.balance import toll
+from lossform.solve.central import follow_path
 from lossform.solve.kkt import Yardstick
 from lossform.solve.proofs import prove_failure
 from lossform.solve.request import Request
 from lossform.solve.small import Duals
 from lossform.solve.ties import merge_ties
 from lossform.solve.view import View
+from lossform.terms.program import Program
 
 REACH = 1e4  # a kink further than this many units reaches the backend as if it were this far
 
@@ -72,6 +75,8 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
     if task.structure.curved and hessian is None:  # damping that fades as the fit converges
         hessian = np.diag(task.frame.mass**2) * (0.01 * min(view.gap, 1.0) * view.folded.pull / unit)
     pull, complete = _pull(view, unit), view.plan.band == np.inf or not len(view.duals.keys)
+    if task.frame.links is not None:
+        return _lifted_step(view, unit, pull, hessian)
     request, share_out = merge_ties(_request(view, unit, pull, hessian))
     if not complete and view.plan.band is not None and task.structure.kinked and task.structure.additive:
         request = request._replace(far=50.0)  # so long a step would cross the folded rows anyway
@@ -93,6 +98,20 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
     progress.idle += 2 * (error > max(tol, 1e-4))
     progress.floor = unit * length if length > REACH / 100 else 0.0
     return Step(unit * z, view.small.split(pull * share_out(u)))
+
+
+def _lifted_step(view: View, unit: float, pull: float, hessian: Array | None) -> Step | None:
+    """Solve the small problem within the frame's links. A step pays for the rounding that it brings."""
+    task, small, frame = view.task, view.small, view.task.frame
+    assert frame.links is not None
+    program = small.program if hessian is None else small.program.with_quadratic(hessian)
+    rank, k = frame.links.shape
+    cost = toll(task, view.certificate.pull) @ frame.T[:, rank:]
+    extra = [Program.of_rows(frame.links, 0.0, -np.inf, np.inf), Program.of_rows(np.eye(k)[rank:], 0.0, -cost, cost)]
+    program = Program.stack([program, *extra], k).in_units(unit, pull)
+    z, u, steps = follow_path(program, np.pad(small.noise, (0, k)) / unit, task.settings.deadline)
+    task.effort.solver, task.effort.iterations = "native", task.effort.iterations + steps
+    return None if z is None else Step(unit * z, small.split(pull * u[:-k]))
 
 
 def _pull(view: View, unit: float) -> float:

@@ -63,6 +63,15 @@ class Task:
         """Residuals are exact to the rounding of a number of this size. Cones cost four digits."""
         return self.survey.levels.fine * (1e4 if self.frame.program.cones else 1.0)
 
+    @cached_property
+    def exposure(self) -> Array:
+        """The size of each column of the design. Its offset counts if it depends on others: θ could drift along it."""
+        shape, sizes = self.survey.shape, self.frame.magnitude.copy()
+        sizes[1:] *= 2
+        dependent = shape.unidentified(np.zeros(len(sizes) - 1, dtype=bool)) + 1
+        sizes[dependent] += np.abs(self.survey.origin[dependent])
+        return sizes
+
     def mean_moment(self, moment: Any) -> Array:
         """A pass's sum of rows, in z and as a mean."""
         if np.ndim(moment) == 0:
@@ -96,7 +105,9 @@ class Gauge:
         self.sizes = np.sort(np.abs(self.r))
         self.scale = float(self.sizes[(len(self.r) - 1) // 2])
         self.spread, self.terms = survey.levels.spread, np.abs(theta)
-        if survey.shape.null.size:  # drifting where the data cannot see earns no allowance for rounding
+        if (
+            survey.shape.null.size and task.frame.links is None
+        ):  # drifting where the data cannot see earns no allowance for rounding
             allowed = 1e4 * (self.spread + self.scale) / np.append(1.0, survey.shape.spread)
             self.terms = np.minimum(self.terms, np.abs(survey.shape.seen(theta)) + allowed)
         self.noise = ROUNDING * (task.fine + float(task.frame.magnitude @ self.terms))

@@ -8,7 +8,7 @@ from lossform.data.arrays import Array, weighted_median
 from lossform.solve.certificate import Certificate
 from lossform.solve.fold import PART, Plan, fold
 from lossform.solve.small import Duals, Folded, Small
-from lossform.solve.task import Gauge, Task
+from lossform.solve.task import ROUNDING, Gauge, Task
 
 
 class View:
@@ -52,6 +52,13 @@ class View:
     @property
     def passes(self) -> bool:
         return max(self.gap, self.violation) <= self.task.settings.tol
+
+    @property
+    def has_strayed(self) -> bool:
+        """Whether θ lies so far out, where the data cannot see, that its rounding blurs the user's residuals."""
+        task, gauge = self.task, self.gauge
+        size = float(task.exposure @ np.abs(self.theta)) if task.survey.shape.null.size else 0.0
+        return size > 1e4 * (gauge.spread + gauge.scale) and ROUNDING * size > task.settings.tol * gauge.scale
 
     @property
     def rank(self) -> tuple[float, float]:

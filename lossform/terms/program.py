@@ -126,6 +126,11 @@ class Program(NamedTuple):
         k = unit / pull
         return Program(P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit)
 
+    @property
+    def is_native(self) -> bool:
+        """Whether it suits lossform's own dense methods."""
+        return isinstance(self.A, np.ndarray) and all(group.kind == "soc" for group in self.cones)
+
     def in_cone(self) -> Array:
         mask = np.zeros(len(self.b), dtype=bool)
         for group in self.cones:

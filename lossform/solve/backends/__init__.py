@@ -62,7 +62,7 @@ def _candidates(request: Request) -> list[str]:
     if len(program.integer):
         return _cvxpy_solvers()
     simplex = [] if program.cones or program.soft.any() or program.P.diagonal().any() else ["highs"]
-    if isinstance(program.A, np.ndarray) and all(group.kind == "soc" for group in program.cones):
+    if program.is_native:
         return ["native"] if request.settings.rough else ["native", "clarabel", *simplex]
     return ["clarabel", *simplex, "scs"]
 

@@ -1,0 +1,42 @@
+"""The balance of forces on each coefficient itself. A frame mixes coefficients, so that a strong term there
+can hide a weak one: a penalty on a column in huge units, say, or any force along what the data cannot see."""
+
+import numpy as np
+from scipy import linalg
+
+from lossform.data.arrays import EPS, Array, row_max
+from lossform.solve.task import ROUNDING, Task
+
+
+def toll(task: Task, pull: float) -> Array:
+    """What a unit step in each entry of θ costs in rounding, if the loss has this slope. No weaker force gains."""
+    return EPS * pull * task.exposure
+
+
+def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: float, flat: bool) -> float:
+    """The least relative change in the forces that balances them; if that is within tol, 0 may stand for it.
+
+    `u` are the side's duals. `data` is the rows' gradient along the whitened directions, and `force` its yardstick.
+    """
+    frame, shape, weight, tol = task.frame, task.survey.shape, task.survey.rows.weight, max(task.settings.tol, 1e-15)
+    side, d, u = frame.side.program, len(frame.T), u * frame.row_factors
+    root = np.zeros((len(data), d))
+    root[:, d - len(shape.root) :] = shape.root[: len(data)]
+    own, sizes = (side.c + side.P @ x) / weight, abs(side.A)
+    gradient = (own - u @ side.A)[:d] + data @ root
+
+    # A flat loss leaves a ridge free to reach 0, which is exact only to the rounding of y.
+    noise = 100 * ROUNDING * (abs(side.P) @ (np.abs(x) + flat * frame.reach) / weight)[:d]
+    noise += 100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * toll(task, pull)
+    duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
+    terms = (np.abs(own) + duals @ sizes)[:d] + noise / tol + 1e-300
+
+    # Most often, the data alone can answer for what the side's own terms cannot.
+    left = gradient * (np.abs(gradient) > tol * terms)
+    if not (left @ shape.null).any() and np.abs(left @ shape.whiten).max(initial=0.0) <= tol * force:
+        return 0.0
+    # Else the least ‖y‖ with Bᵀy = gradient. Sorting and pivoting keep the light rows of B accurate.
+    B = np.vstack([force * root, np.diag(terms)])
+    R, pivots = linalg.qr(B[np.argsort(-row_max(B))], mode="r", pivoting=True, check_finite=False)
+    error = np.linalg.norm(linalg.blas.dtrsv(R[:d], gradient[pivots], trans=1))
+    return float(error) if error == error else np.inf
