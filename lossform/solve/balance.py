@@ -13,7 +13,7 @@ def toll(task: Task, pull: float) -> Array:
     return EPS * pull * task.exposure
 
 
-def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: float, flat: bool) -> float:
+def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: float) -> float:
     """The least relative change in the forces that balances them; if that is within tol, 0 may stand for it.
 
     `u` are the side's duals. `data` is the rows' gradient along the whitened directions, and `force` its yardstick.
@@ -25,8 +25,8 @@ def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: f
     own, sizes = (side.c + side.P @ x) / weight, abs(side.A)
     gradient = (own - u @ side.A)[:d] + data @ root
 
-    # A flat loss leaves a ridge free to reach 0, which is exact only to the rounding of y.
-    noise = 100 * ROUNDING * (abs(side.P) @ (np.abs(x) + flat * frame.reach) / weight)[:d]
+    # A ridge pulls towards 0, which a coefficient reaches only to the rounding of its expected size.
+    noise = 100 * ROUNDING * (abs(side.P) @ (np.abs(x) + frame.reach) / weight)[:d]
     noise += 100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * toll(task, pull)
     duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
     terms = (np.abs(own) + duals @ sizes)[:d] + noise / tol + 1e-300

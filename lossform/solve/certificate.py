@@ -88,4 +88,4 @@ class Certificate:
         frame, first = self.task.frame, len(self.task.frame.program.b)
         gradient = self.folded.gradient - (u[first:] @ self.small.program.A[first:])[: frame.k]
         force = self._data_pull() + 1e-3 * np.abs(u[first:]).sum() + self._blur(self.gauge.noise, 1.0) / self.tol
-        return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, self.pull, not self.folded.pull)
+        return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, self.pull)

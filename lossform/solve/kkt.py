@@ -59,6 +59,8 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: fl
     x = (u + sigma * program.b) / (1 + sigma * program.soft)
     v = project(program, x)
     primal = np.where(v == x, (program.b - program.soft * u) / (1 + sigma * program.soft), (v - u) / sigma)
+    on_kink = program.b - program.soft * v  # every dual in the box is valid there, which may be nearer
+    primal = np.where((np.abs(on_kink) < np.abs(primal)) & ~program.in_cone(), on_kink, primal)
     return Errors(v, primal, program.c - v @ program.A)
 
 

@@ -66,6 +66,15 @@ def _advance(view: View, step: Step, focus: Focus, progress: Progress) -> View |
         if not task.structure.curved or trial.fold.crossed > trial.plan.limit or trial.passes:
             return trial
         if trial.objective <= view.objective + t * debt + view.resolution or task.settings.seconds_left < 0:
-            return trial
+            if t < 1 or view.violation > task.settings.tol or not _swung_back(view, trial):
+                return trial
+            half = focus.look(task.frame.moved(view.x, step.z / 2), step.duals, view, crossings=True)
+            return min(trial, half, key=lambda view: view.objective)
         focus.cusps |= t < 1
     return None
+
+
+def _swung_back(view: View, trial: View) -> bool:
+    """Whether the step only turned the gradient round, as Newton's does on |r|^1.5 near an exact fit."""
+    before, after = view.folded.gradient, trial.folded.gradient
+    return bool(before @ after < -(before @ before) / 2)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import brentq
 
 from lossform.data.arrays import Array, weighted_median
 from lossform.data.rows import Block
@@ -32,19 +33,31 @@ class ScaleSearch:
             self.s = np.inf
             view, self.s = self._fit(task, x, duals)
             x, duals = view.x, Duals(view.duals.side)
-        secant = Secant()
+        secant, sides = Secant(), {}
         for _ in range(200):
             noise = Gauge(task, x).noise
             if self.s <= 100 * noise:
                 self.s = 0.0
                 return minimise(self._at(task, 0.0), x, Duals(duals.side))
             view, median = self._fit(task, x, duals)
-            if abs(median - self.s) <= task.settings.tol * self.s + noise or secant.high - secant.low < 1e-12 * self.s:
+            if abs(median - self.s) <= task.settings.tol * self.s + noise:
                 return view
+            sides[median > self.s] = view
+            if secant.high - secant.low < 1e-12 * self.s:
+                return self._between(view, sides[False], sides[True])
             if task.settings.seconds_left < 0:
                 break
             x, duals, self.s = view.x, view.duals, secant.next(self.s, median)
         raise Stalled(view)
+
+    def _between(self, view: View, under: View, over: View) -> View:
+        """At this s the fit jumps, so all points between its two ends are optimal. Take the one whose median is s."""
+
+        def at(t: float, end: View = view) -> View:
+            return Focus(view.task).look(under.x + t * (over.x - under.x), end.duals, end)
+
+        t = brentq(lambda t: _median(at(t)) - self.s, 0.0, 1.0)
+        return next((found for end in (under, over) if (found := at(t, end)).passes), view)
 
     def _at(self, task: Task, s: float, window: tuple[float, float] | None = None) -> Task:
         declared = self.declared

@@ -105,9 +105,8 @@ class Gauge:
         self.sizes = np.sort(np.abs(self.r))
         self.scale = float(self.sizes[(len(self.r) - 1) // 2])
         self.spread, self.terms = survey.levels.spread, np.abs(theta)
-        if (
-            survey.shape.null.size and task.frame.links is None
-        ):  # drifting where the data cannot see earns no allowance for rounding
+        # Drifting where the data cannot see earns no allowance for rounding, unless the steps paid for it.
+        if survey.shape.null.size and task.frame.links is None:
             allowed = 1e4 * (self.spread + self.scale) / np.append(1.0, survey.shape.spread)
             self.terms = np.minimum(self.terms, np.abs(survey.shape.seen(theta)) + allowed)
         self.noise = ROUNDING * (task.fine + float(task.frame.magnitude @ self.terms))
