@@ -3,7 +3,7 @@
 Each problem is drawn in tame units, where CVXPY solves it reliably, and is then given to lossform and to
 plain CVXPY in wild ones. The change of units is exact in floating point, so the tame answer is the answer.
 In one problem in five the penalty and constraints are instead written in the wild units; there the
-reference is the best feasible point that CVXPY finds under any of three scalings.
+reference is the best feasible point that CVXPY finds under any of several scalings.
 Nothing here uses lossform's own definitions or its certificate.
 """
 
@@ -213,36 +213,49 @@ class Problem:
             (self.offsets + np.abs(self.X).max(axis=0)) @ np.abs(coef) + self.y_offset + np.abs(self.y).max()
         )
 
+    def scalings(self):
+        """Sizes that the tame coefficients may have."""
+        wild = self.units / self.s
+        if not self.as_given:
+            return [1.0]
+        # In an ordering, a coefficient is hemmed in by the smallest one on each side of it.
+        left, right = np.minimum.accumulate(1 / wild), np.minimum.accumulate(1 / wild[::-1])[::-1]
+        return [1.0, wild, np.minimum(wild, 1.0), *[np.maximum(left, right) * wild] * (self.constraint == "monotone")]
+
+    def repaired(self, coef, intercept):
+        """A point near CVXPY's that meets the constraints to rounding, and not only to its tolerance."""
+        factors = self.factors * self.s / self.units
+        b, finest = coef * factors, factors.argmin()
+        if self.constraint in ("bounds", "simplex"):
+            b = b.clip(0, 1) / (b.clip(0, 1).sum() if self.constraint == "simplex" else 1.0)
+        elif self.constraint in ("ball", "squares"):
+            b = b / max(2 * np.linalg.norm(b), 1.0)
+        elif self.constraint == "monotone":
+            b = np.append(np.minimum.accumulate(b[finest::-1])[:0:-1], np.maximum.accumulate(b[finest:]))
+        coef = b / factors
+        if self.constraint == "frontier":
+            intercept += max((self.y - self.X @ coef - intercept)[self.w > 0].max(), 0.0)
+        elif self.constraint == "predict" and self.intercept:
+            intercept = min(intercept, -1 - self.X[0] @ coef)
+        return coef, intercept
+
     def reference(self):
-        best, wild = (np.inf, None), self.units / self.s
-        for scale in [1.0, wild, np.minimum(wild, 1.0)] if self.as_given else [1.0]:
-            z, intercept = cp.Variable(len(wild)), cp.Variable() if self.intercept else cp.Constant(0.0)
+        best = np.inf, None
+        for scale in self.scalings():
+            z, intercept = cp.Variable(len(self.units)), cp.Variable() if self.intercept else cp.Constant(0.0)
             cost, rules = self.tame(cp.multiply(scale, z), intercept)
+            if self.constraint == "monotone" and rules:  # with rows of size 1
+                sizes = scale * self.factors * self.s / self.units
+                rules = [rules[0].expr / np.maximum(sizes[1:], sizes[:-1]) <= 0]
             try:
                 cp.Problem(cp.Minimize(cost), rules).solve(
                     "CLARABEL", tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, accept_unknown=True
                 )
-                coef = scale * z.value
-                point = (
-                    coef.clip(0) if self.constraint in ("bounds", "simplex") else coef,
-                    float(intercept.value),
-                )
+                point = self.repaired(scale * z.value, float(intercept.value))
             except (cp.SolverError, TypeError):
                 continue
-            if self.constraint == "frontier":  # exactly feasible
-                point = (
-                    point[0],
-                    point[1] + max((self.y - self.X @ point[0] - point[1])[self.w > 0].max(), 0.0),
-                )
             value, feasible = self.measure(*point)
-            if (
-                feasible
-                and value < best[0]
-                and (
-                    not self.as_given
-                    or all(np.max(rule.violation()) < 1e-9 * (self.constraint != "monotone") + 1e-300 for rule in rules)
-                )
-            ):
+            if feasible and value < best[0]:
                 best = value, point
         return best
 

@@ -242,3 +242,10 @@ def test_a_tube_that_holds_every_row(alpha):
     X, y = make_data()
     fit = lf.fit(X, y, lf.EpsilonInsensitive(100.0), lf.Ridge(alpha))
     assert np.abs(fit.coef).max() < 1e-9 and np.abs(fit.residuals).max() <= 100 + 1e-9
+
+
+def test_an_exact_fit_of_a_power_loss_does_not_crawl():
+    X, _ = make_data(2500, 3)
+    fit = lf.fit(X + 100, X @ [0.25, 0.5, 0.875], lambda r: cp.abs(r) ** 1.5, constraints=lf.Bounds(0.25, 1))
+    np.testing.assert_allclose(fit.coef, [0.25, 0.5, 0.875], rtol=1e-9)
+    assert fit.effort.passes < 60

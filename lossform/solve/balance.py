@@ -14,7 +14,7 @@ def toll(task: Task, pull: float) -> Array:
 
 
 def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: float) -> float:
-    """The least relative change in the forces that balances them; if that is within tol, 0 may stand for it.
+    """The least relative change in the forces that balances them.
 
     `u` are the side's duals. `data` is the rows' gradient along the whitened directions, and `force` its yardstick.
     """
@@ -33,7 +33,8 @@ def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: f
 
     # Most often, the data alone can answer for what the side's own terms cannot.
     left = gradient * (np.abs(gradient) > tol * terms)
-    if not (left @ shape.null).any() and np.abs(left @ shape.whiten).max(initial=0.0) <= tol * force:
+    answered = not (left @ shape.null).any() and np.abs(left @ shape.whiten).max(initial=0.0) <= tol * force
+    if answered and frame.links is None:  # the frame's own check gives the figure
         return 0.0
     # Else the least ‖y‖ with Bᵀy = gradient. Sorting and pivoting keep the light rows of B accurate.
     B = np.vstack([force * root, np.diag(terms)])

@@ -18,6 +18,7 @@ from lossform.data.arrays import Array, row_max
 from lossform.solve.barrier import Barrier, barriers
 from lossform.terms.program import Program
 
+MAX_STEPS = 5000
 LAST_MU = 1e-100
 GOOD_MU = 1e-20  # a path that is lost in rounding errors below this is worth checking
 SHRINKS = np.array([1e-6, 1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 1.0])  # of μ, in one step
@@ -33,7 +34,7 @@ def follow_path(program: Program, noise: Array, deadline: float) -> tuple[Array 
     A, hard, steps = program.A, _is_hard(program), 0
     needed = row_max(A * (program.c / (np.square(A).sum(axis=0) + 1e-300)))  # the duals that would balance c
     rows, columns = program.by_cone(np.maximum(needed * hard, 1.0)), np.ones(len(program.c))
-    for _ in range(30):
+    while steps < MAX_STEPS and max(rows.max(), columns.max()) < 1e60:
         path = Path(program.with_rows_scaled(rows).substituted(np.diag(columns)), noise * rows)
         while path.mu > LAST_MU and not path.is_far and perf_counter() < deadline and path.advance():
             pass

@@ -26,6 +26,7 @@ class Certificate:
 
         size = self.yardstick.size
         found = errors(program, small.u, size, self.pull, trust=1e-4)
+        self.u = found.u
         self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
         self.violation = float((self.broken_by / size).max()) if len(self.broken_by) else 0.0
         forces = self.yardstick.forces(program, found.u)
@@ -36,7 +37,7 @@ class Certificate:
             self.gap = max(self.gap, self._duality_gap(found, x) / self.worth)
         side = task.frame.side
         if side.parts and not side.has_loss and (self.gap <= self.tol or task.frame.links is not None):
-            self.gap = max(self.gap, self._imbalance(x, found.u))
+            self.gap = max(self.gap, self.imbalance(x, self.pull))
 
     def _pull_where_flat(self) -> float:
         usual = self.task.slope_at(self.task.frame.reach[0])
@@ -84,8 +85,9 @@ class Certificate:
             total += np.abs(found.dual[frame.k : frame.k + len(own)]) @ np.abs(own)
         return float(total + gaps.sum())
 
-    def _imbalance(self, x: Array, u: Array) -> float:
-        frame, first = self.task.frame, len(self.task.frame.program.b)
+    def imbalance(self, x: Array, pull: float) -> float:
+        """Of the forces on each coefficient. Those below the rounding of a loss with this slope are let pass."""
+        frame, first, u = self.task.frame, len(self.task.frame.program.b), self.u
         gradient = self.folded.gradient - (u[first:] @ self.small.program.A[first:])[: frame.k]
         force = self._data_pull() + 1e-3 * np.abs(u[first:]).sum() + self._blur(self.gauge.noise, 1.0) / self.tol
-        return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, self.pull)
+        return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, pull)

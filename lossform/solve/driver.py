@@ -66,9 +66,9 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
     outcomes = []
     for task in tasks(declared, survey, settings, failed):
         outcome = _attempt(task, declared, None if failed else start)
-        if outcome.status == "optimal" and outcome.view.has_strayed and (lifted := lift(task)):
-            nearer = _attempt(lifted, declared, None)
-            return nearer if nearer.status == "optimal" else outcome
+        if outcome.status == "optimal" and outcome.view.leans_on_rounding and (lifted := lift(task)):
+            finer = _attempt(lifted, declared, None)
+            return finer if finer.status == "optimal" else outcome
         if outcome.status != "not_converged":
             return outcome
         unproved = not failed and task.frame.side.has_curved_cost

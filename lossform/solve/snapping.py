@@ -34,7 +34,7 @@ class Snapper:
         close = np.abs(x[columns] - targets) <= held[self.rows] * 1e-7 * reach[columns] + 1e-14 * np.abs(targets)
         x[columns[close]] = targets[close]
         if len(self.pairs):
-            trust = reach.copy()
+            trust = reach * np.linspace(1, 1.001, len(reach))  # no two alike, so that one of each pair leads
             trust[columns[close]] = 0.0
             self._fuse(x, held, trust)
         r = (targets - x[columns]) * self.factors

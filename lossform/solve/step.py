@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, row_max
 from lossform.solve import backends
 from lossform.solve.balance import toll
 from lossform.solve.central import follow_path
@@ -76,7 +76,9 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
         hessian = np.diag(task.frame.mass**2) * (0.01 * min(view.gap, 1.0) * view.folded.pull / unit)
     pull, complete = _pull(view, unit), view.plan.band == np.inf or not len(view.duals.keys)
     if task.frame.links is not None:
-        return _lifted_step(view, unit, pull, hessian)
+        step = _lifted_step(view, unit, pull, hessian)
+        progress.idle += 3 * (step is None and complete)
+        return step
     request, share_out = merge_ties(_request(view, unit, pull, hessian))
     if not complete and view.plan.band is not None and task.structure.kinked and task.structure.additive:
         request = request._replace(far=50.0)  # so long a step would cross the folded rows anyway
@@ -101,17 +103,22 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
 
 
 def _lifted_step(view: View, unit: float, pull: float, hessian: Array | None) -> Step | None:
-    """Solve the small problem within the frame's links. A step pays for the rounding that it brings."""
+    """Solve the small problem within the frame's links. A coefficient that goes far pays for its rounding."""
     task, small, frame = view.task, view.small, view.task.frame
     assert frame.links is not None
     program = small.program if hessian is None else small.program.with_quadratic(hessian)
-    rank, k = frame.links.shape
-    cost = toll(task, view.certificate.pull) @ frame.T[:, rank:]
-    extra = [Program.of_rows(frame.links, 0.0, -np.inf, np.inf), Program.of_rows(np.eye(k)[rank:], 0.0, -cost, cost)]
-    program = Program.stack([program, *extra], k).in_units(unit, pull)
-    z, u, steps = follow_path(program, np.pad(small.noise, (0, k)) / unit, task.settings.deadline)
+    cost, free = toll(task, view.certificate.pull), 100 * view.gauge.spread / (task.exposure + 1e-300)
+    paying = (cost > 0) & frame.T.any(axis=1)
+    units = row_max(frame.T[paying])
+    extra = [Program.of_rows(frame.links, 0.0, -np.inf, np.inf)]
+    for sign in (1.0, -1.0):  # cost·max(±θ − free, 0)
+        beyond = Program.of_rows(sign * frame.T[paying], (free - sign * view.theta)[paying], -cost[paying], 0.0)
+        extra.append(beyond.with_rows_scaled(1 / units))
+    program = Program.stack([program, *extra], frame.k).in_units(unit, pull)
+    noise = np.pad(small.noise, (0, len(program.b) - len(small.noise))) / unit
+    z, u, steps = follow_path(program, noise, task.settings.deadline)
     task.effort.solver, task.effort.iterations = "native", task.effort.iterations + steps
-    return None if z is None else Step(unit * z, small.split(pull * u[:-k]))
+    return None if z is None else Step(unit * z, small.split(pull * u[: len(small.u)]))
 
 
 def _pull(view: View, unit: float) -> float:

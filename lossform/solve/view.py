@@ -54,11 +54,15 @@ class View:
         return max(self.gap, self.violation) <= self.task.settings.tol
 
     @property
-    def has_strayed(self) -> bool:
-        """Whether θ lies so far out, where the data cannot see, that its rounding blurs the user's residuals."""
-        task, gauge = self.task, self.gauge
-        size = float(task.exposure @ np.abs(self.theta)) if task.survey.shape.null.size else 0.0
-        return size > 1e4 * (gauge.spread + gauge.scale) and ROUNDING * size > task.settings.tol * gauge.scale
+    def leans_on_rounding(self) -> bool:
+        """Whether a better point may hide where the data cannot see: this one is so far out there that its
+        rounding blurs the user's residuals, or a force there is too weak to show in the objective."""
+        task, gauge, side = self.task, self.gauge, self.task.frame.side
+        if not (task.survey.shape.null.size and side.parts) or side.has_loss:
+            return False
+        size, tol = task.exposure @ np.abs(self.theta), task.settings.tol
+        far = size > 1e4 * (gauge.spread + gauge.scale) and ROUNDING * size > tol * gauge.scale
+        return bool(far or self.certificate.imbalance(self.x, 0.0) > tol)
 
     @property
     def rank(self) -> tuple[float, float]:

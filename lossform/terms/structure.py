@@ -125,7 +125,7 @@ class Structure:
 
     def curve(self, r: Array, margin: float, bridge: bool = True) -> Jet:
         """The sum of the curves. Within `margin` of a cusp their slope goes straight across, or, without
-        `bridge`, keeps the value that it has at that distance."""
+        `bridge`, follows its tangent from that distance and jumps at the cusp."""
         cusp = self.nearest_cusp(r)
         reach = margin + 1e-13 * np.abs(cusp)
         value, slope, curvature = self._sum_of_curves(r)
@@ -133,10 +133,9 @@ class Structure:
             cusp, reach = (np.broadcast_to(part, r.shape)[near] for part in (cusp, reach))
             way = np.copysign(reach, r[near] - cusp)
             _, own, bend = self._sum_of_curves(cusp + way)
-            if bridge:
-                bend = (own - self._sum_of_curves(cusp - way)[1]) / (2 * way)
-                own = own + bend * (r[near] - cusp - way)
-            slope[near], curvature[near] = own, bend
+            across = (own - self._sum_of_curves(cusp - way)[1]) / (2 * way)
+            bend = across if bridge else np.minimum(bend, across)
+            slope[near], curvature[near] = own + bend * (r[near] - cusp - way), bend
         return value, slope, curvature
 
     def _sum_of_curves(self, r: Array) -> Jet:
