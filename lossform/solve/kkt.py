@@ -50,6 +50,7 @@ def errors(program: Program, u: Array, size: Array, pull: float = 1.0, trust: fl
     if not len(u):
         return Errors(u, u, program.c)
     sigma = np.minimum(program.hi - program.lo + 1e-100 * pull, pull) * trust
+    sigma[(np.abs(program.b) <= 1e-12 * size) & (program.soft == 0)] *= 1e-100  # rounding must not move a tiny dual
     sigma = np.maximum(sigma, 1e-6 * np.abs(u))  # large enough that σb does not vanish in the rounding of u
     for group in program.cones:
         largest = np.abs(u[group.rows]).max(axis=1, keepdims=True)
