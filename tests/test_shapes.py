@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import cvxpy as cp
 import numpy as np
 import pytest
 from scipy import optimize, sparse
@@ -100,3 +101,12 @@ def test_a_rating_by_category_takes_few_passes(tau):
     whole = lf.fit(distinct[:, 1:], distinct[:, 0], lf.Quantile(tau), weights=counts, solver="highs", reduce=False)
     assert fit.objective == pytest.approx(whole.objective, rel=1e-9)
     assert fit.effort.passes <= 20
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_wide_square_root_lasso_in_any_units(intercept):
+    X, y = make_data(30, 120)
+    units = 2.0 ** np.random.default_rng(0).integers(-30, 40, 120)
+    tame = by_cvxpy(lf.Model(cp.norm2, lf.Lasso(1.0), intercept=intercept), X + 3, y)
+    fit = lf.fit((X + 3) * units, y, cp.norm2, lf.Lasso(units), intercept=intercept)
+    assert fit.objective == pytest.approx(tame.problem.value, rel=1e-8) and np.count_nonzero(fit.coef) <= 30

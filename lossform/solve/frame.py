@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from lossform.data.arrays import Array, Matrix, dense, row_max
 from lossform.data.rows import Block
@@ -126,11 +126,15 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     if pull:
         force = pull * survey.rows.weight
         hold += np.sqrt(program.P.diagonal()[:d] * spread / force) + (program.heights() @ abs(program.A))[:d] / force
+    first = d - len(shape.root)
+    if side.has_loss and d > max(2 * rank, 100) and shape.inflation < 100:  # whitening would only fill the side's rows
+        T = np.diag(1 / np.hypot(np.append(1.0, shape.spread), hold))
+        T[0, 1:] = 0.0 if first else -shape.root[0, 1:] * T.diagonal()[1:]
+        return T[:, first:], T[:, first:], linalg.solve_triangular(T[first:, first:], shape.whiten[first:])
     holds = np.vstack([np.diag(hold), *_balls(program, d, spread)])
     T = np.column_stack([shape.whiten, shape.null])
     if np.square(T * hold[:, None]).sum(axis=0).max() + np.square(holds[d:] @ T).sum(axis=0).max() < 10:
         return T, np.column_stack([shape.whiten, 0 * shape.null]), np.eye(T.shape[1], rank)
-    first = d - len(shape.root)
     T, root = np.zeros_like(T), np.linalg.qr(np.vstack([shape.root, holds[:, first:]]), mode="r")
     T[first:] = np.linalg.inv(root)
     return T, shape.seen(T), root @ shape.whiten[first:]

@@ -62,8 +62,11 @@ def _candidates(request: Request) -> list[str]:
     if len(program.integer):
         return _cvxpy_solvers()
     simplex = [] if program.cones or program.soft.any() or program.P.diagonal().any() else ["highs"]
-    if program.is_native:
-        return ["native"] if request.settings.rough else ["native", "clarabel", *simplex]
+    if program.is_native and request.settings.rough:
+        return ["native"]
+    if program.is_native:  # from a cold start, Newton's method crawls on a large cone
+        mostly_zeros = program.cones and len(program.c) > 100 and np.count_nonzero(program.A) < program.A.size / 4
+        return ["clarabel", "native"] if mostly_zeros else ["native", "clarabel", *simplex]
     return ["clarabel", *simplex, "scs"]
 
 
