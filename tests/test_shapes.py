@@ -9,6 +9,8 @@ from scipy import optimize, sparse
 from support import assert_solves, by_cvxpy, make_data, theta
 
 import lossform as lf
+from lossform.data.rows import Block
+from lossform.solve.descent import descend
 
 GROUPS = np.arange(400) // 4
 
@@ -110,3 +112,26 @@ def test_a_wide_square_root_lasso_in_any_units(intercept):
     tame = by_cvxpy(lf.Model(cp.norm2, lf.Lasso(1.0), intercept=intercept), X + 3, y)
     fit = lf.fit((X + 3) * units, y, cp.norm2, lf.Lasso(units), intercept=intercept)
     assert fit.objective == pytest.approx(tame.problem.value, rel=1e-8) and np.count_nonzero(fit.coef) <= 30
+
+
+@pytest.mark.parametrize("loss, unit", [(lf.L2(), 1e15), (lf.L1(), 1e15), (lambda r: cp.abs(r) ** 1.5, 1e6)])
+def test_a_weak_lasso_on_many_columns_is_basis_pursuit(loss, unit):
+    rng = np.random.default_rng(2)
+    X, y = rng.normal(size=(12, 400)) * 10 ** rng.uniform(-1, 0, 400), rng.normal(size=12)
+    least = optimize.linprog(np.ones(800), A_eq=np.hstack([X, -X]), b_eq=y).fun
+    fit = lf.fit(X * unit, y, loss, lf.Lasso(1.0), intercept=False)
+    assert np.abs(fit.coef).sum() * unit == pytest.approx(least, rel=1e-8)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_descent_alone_comes_near_the_lasso(form):
+    X, y = make_data(300, 40)
+    X, weights = X * np.geomspace(1e-3, 1e3, 40), np.arange(300.0) % 3
+    alphas, loss = 5 * X.std(axis=0), lf.Huber(1.0)
+    built = by_cvxpy(lf.Model(loss, lf.Lasso(alphas)), X, y, weights)
+
+    def prox(force, d):
+        return (force - force.clip(-alphas, alphas)) / d
+
+    found = descend(Block(form(X), y, weights, 0), loss.structure(300), prox, np.zeros(41), True, False, 1e-5)
+    np.testing.assert_allclose(found[1:] * X.std(axis=0), built.coef.value * X.std(axis=0), atol=1e-2)

@@ -51,7 +51,10 @@ def first_guess(task: Task, start: Array | None = None) -> tuple[Array, Duals]:
         if survey.pilot.n > 2 * d and frame.links is None:
             r = block.y.clip(middle - 10 * spread, middle + 10 * spread) - x[0]
             x[:d] += frame.seen @ (block.moment(block.weigh(r)) @ frame.seen) / survey.pilot.weight
-    return x, Duals(np.zeros(len(frame.program.b)))
+    if start is None or not frame.side.parts:
+        return x, Duals(np.zeros(len(frame.program.b)))
+    r, lo, hi = frame.side.program.centred(x).b, frame.program.lo, frame.program.hi  # a penalty's slopes are its duals
+    return x, Duals(np.where((hi - lo < np.inf) & (r != 0), np.where(r > 0, hi, lo), 0.0))
 
 
 def _natively(task: Task, structure: Structure) -> Task:

@@ -18,18 +18,10 @@ def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: f
 
     `u` are the side's duals. `data` is the rows' gradient along the whitened directions, and `force` its yardstick.
     """
-    frame, shape, weight, tol = task.frame, task.survey.shape, task.survey.rows.weight, max(task.settings.tol, 1e-15)
-    side, d, u = frame.side.program, len(frame.T), u * frame.row_factors
-    root = np.zeros((len(data), d))
-    root[:, d - len(shape.root) :] = shape.root[: len(data)]
-    own, sizes = (side.c + side.P @ x) / weight, abs(side.A)
-    gradient = (own - u @ side.A)[:d] + data @ root
-
-    # A ridge pulls towards 0, which a coefficient reaches only to the rounding of its expected size.
-    noise = 100 * ROUNDING * (abs(side.P) @ (np.abs(x) + frame.reach) / weight)[:d]
-    noise += 100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * toll(task, pull)
-    duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
-    terms = (np.abs(own) + duals @ sizes)[:d] + noise / tol + 1e-300
+    frame, shape, tol = task.frame, task.survey.shape, max(task.settings.tol, 1e-15)
+    (gradient, terms), root, d = _side_forces(task, x, u), _root(task), len(frame.T)
+    gradient = gradient + data @ root
+    terms += (100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * toll(task, pull)) / tol + 1e-300
 
     # Most often, the data alone can answer for what the side's own terms cannot.
     left = gradient * (np.abs(gradient) > tol * terms)
@@ -41,3 +33,30 @@ def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: f
     R, pivots = linalg.qr(B[np.argsort(-row_max(B))], mode="r", pivoting=True, check_finite=False)
     error = np.linalg.norm(linalg.blas.dtrsv(R[:d], gradient[pivots], trans=1))
     return float(error) if error == error else np.inf
+
+
+def balanced(task: Task, x: Array, u: Array, slopes: Array) -> Array:
+    """The rows' slopes, corrected to balance the side. Near an exact fit, the residuals are too blurred to do that."""
+    block, (gradient, terms) = task.survey.rows.whole, _side_forces(task, x, u)
+    terms += 1e-8 * task.exposure * (terms / task.exposure)[terms > 0].min(initial=1e100) + 1e-300
+    B, left = _root(task).T / terms[:, None], (gradient - block.moment(slopes) / task.survey.rows.weight) / terms
+    order = np.argsort(-row_max(B))
+    change = linalg.lstsq(B[order], left[order], cond=1e-200, check_finite=False, lapack_driver="gelsy")[0]
+    return slopes + block.weigh(block.project(task.survey.shape.whiten @ change[:, None])[:, 0])
+
+
+def _root(task: Task) -> Array:
+    """Takes a step in θ to its whitened coordinates."""
+    root, (d, rank) = task.survey.shape.root, task.survey.shape.whiten.shape
+    return root[:rank] if len(root) == d else np.column_stack([np.zeros(rank), root[:rank]])
+
+
+def _side_forces(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
+    """The side's gradient in θ, as a mean over rows, and the size of its terms with their rounding."""
+    frame, weight, tol = task.frame, task.survey.rows.weight, max(task.settings.tol, 1e-15)
+    side, d, u = frame.side.program, len(frame.T), u * frame.row_factors
+    own = (side.c + side.P @ x) / weight
+    duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
+    # A ridge pulls towards 0, which a coefficient reaches only to the rounding of its expected size.
+    noise = 100 * ROUNDING * abs(side.P) @ (np.abs(x) + frame.reach) / weight
+    return (own - u @ side.A)[:d], (np.abs(own) + duals @ abs(side.A) + noise / tol)[:d]

@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import Array, require_memory
-from lossform.data.rows import Rows
+from lossform.data.rows import Block, Rows
 from lossform.data.survey import survey
 from lossform.data.threads import own_threads
 from lossform.errors import NotConverged
 from lossform.result import Fit
+from lossform.solve.balance import balanced
+from lossform.solve.descent import Prox, can_descend, descend
 from lossform.solve.driver import find
 from lossform.solve.report import Outcome, duals_by_name, report
 from lossform.solve.request import Settings
+from lossform.solve.view import View
 from lossform.terms.constraints import Bounds
 from lossform.terms.declaration import Declaration, Terms, names_of_parts
 from lossform.terms.penalties import Penalty
+from lossform.terms.structure import Structure
 from lossform.terms.symbols import Symbols
 
 
@@ -38,6 +42,7 @@ class WorkingSet:
         self.ends = [
             (sign, end) for box in self.boxes for sign, end in zip((-1, 1), box, strict=True) if end is not None
         ]
+        self.forced = np.any([np.zeros(m.p, dtype=bool), *(sign * end < 0 for sign, end in self.ends)], axis=0)
         # The mean size of each column, from a few rows of a dense X. It only scales the tolerance.
         X = rows.whole.X
         size = abs(X[:: max(m.n // 20, 1)] - X[0] * terms.intercept if isinstance(X, np.ndarray) else X).mean(axis=0)
@@ -47,26 +52,73 @@ class WorkingSet:
     def solve(self, settings: Settings, start: Array | None) -> Fit:
         """Fit some columns. Of the others, add those whose gradient nothing can hold at 0. Repeat."""
         theta = np.zeros(self.m.p + 1) if start is None else start.copy()
+        structure = self.terms.loss.at_scale(np.inf).structure(self.m.n)
         excess, rough = self._first_excess(theta, start is None), settings.is_native and start is None
-        forced = np.any([np.zeros(self.m.p, dtype=bool), *(sign * end < 0 for sign, end in self.ends)], axis=0)
-        chosen, rounds = forced, 0
+        if settings.is_native and structure and can_descend(structure) and not self.terms.loss.needs_scale:
+            (theta, excess), rough = self._descend(structure, theta, excess, settings), False
+        chosen, rounds = self.forced, 0
         while True:
             # Columns at 0 leave only in the first rounds, so the set ends up growing and the loop ends.
-            chosen, rounds = (theta[1:] != 0 if rounds < 12 else chosen) | forced, rounds + 1
-            excess[chosen] = 0.0
-            count = min(max(int(chosen.sum()), 40), int(np.count_nonzero(excess))) or int(not chosen.any())
-            chosen[np.argsort(-excess)[:count]] = True
+            chosen, rounds = self._with_newcomers(theta[1:] != 0 if rounds < 12 else chosen, excess), rounds + 1
             columns = np.flatnonzero(chosen)
             outcome = self._fit(columns, theta, settings._replace(tol=max(settings.tol, 1e-3)) if rough else settings)
             view, fit = outcome.view, self._spread(report(outcome), columns)
             theta = fit.theta
-            rounding = view.folded.curvature * view.gauge.noise * self.rows.weight / settings.tol
-            excess, blocked = self._excess(view.slopes(fit.residuals), fit.coef, rounding)
-            excess[chosen] = 0.0
-            gap = max(view.gap, float(excess.max()))
+            excess, blocked = self._check(view, fit, settings.tol)
+            gap = max(view.gap, float(excess[~chosen].max(initial=0.0)))
             if fit.status != "optimal" or gap <= settings.tol:
                 return replace(fit, gap=gap, duals=self._duals(blocked, fit.duals, columns))
-            rough = rough and int(np.count_nonzero(excess)) > len(columns) / 10
+            rough = rough and int(np.count_nonzero(excess[~chosen])) > len(columns) / 10
+
+    def _check(self, view: View, fit: Fit, tol: float) -> tuple[Array, list[Array]]:
+        slopes, noise = view.slopes(fit.residuals), view.folded.curvature * view.gauge.noise
+        rounding = noise * self.rows.weight / tol
+        if self.terms.penalty and rounding > np.abs(slopes).sum():  # it would hide the penalty's choice of columns
+            slopes = slopes * (np.abs(slopes) > 100 * noise * self.rows.whole.weights)
+            slopes, rounding = balanced(view.task, view.x, view.duals.side, slopes), 0.0
+        return self._excess(slopes, fit.coef, rounding)
+
+    def _with_newcomers(self, chosen: Array, excess: Array) -> Array:
+        """These columns, those that a bound keeps from 0, and up to as many again of the ones most pulled on."""
+        chosen = chosen | self.forced
+        excess = np.where(chosen, 0.0, excess)
+        count = min(max(int(chosen.sum()), 40), int(np.count_nonzero(excess))) or int(not chosen.any())
+        chosen[np.argsort(-excess)[:count]] = True
+        return chosen
+
+    def _descend(self, structure: Structure, theta: Array, excess: Array, settings: Settings) -> tuple[Array, Array]:
+        """Find nearly the right columns without a factorisation. Returns a rough θ, and the excess there."""
+        X, y, w, _ = block = self.rows.whole
+        alike = any(term.by_groups for _, term in self.terms.penalties)
+        tol = 1e-2
+        for _ in range(30):
+            columns = np.flatnonzero(self._with_newcomers(theta[1:] != 0, excess))
+            place, some = np.append(0, columns + 1), Block(X[:, columns], y, w, 0)
+            found, theta = theta[place], np.zeros(len(theta))
+            theta[place] = descend(some, structure, self._prox(columns), found, self.terms.intercept, alike, tol)
+            slopes = block.weigh(structure.derivatives(some.residuals(theta[place]), 0.0)[0])
+            excess = self._excess(slopes, theta[1:], 0.0)[0]
+            wanting = np.count_nonzero(np.delete(excess, columns))
+            # More columns in play than rows can fit exactly, which these steps approach only slowly.
+            if (tol < 1e-2 and not wanting) or np.count_nonzero(theta) > 1.5 * self.m.n or settings.seconds_left < 0:
+                break
+            tol = 1e-2 if wanting > len(columns) / 10 else 1e-4
+        return theta, excess
+
+    def _prox(self, columns: Array) -> Prox:
+        m = Symbols(self.m.n, len(columns), None, self.terms.intercept)
+        parts = [(k, term.on_columns(self.m, columns)) for k, term in self.terms.penalties]
+        ridge = sum(k * alphas for k, term in parts if (alphas := term.stiffness(m)) is not None)
+
+        def prox(force: Array, d: Array) -> Array:
+            for k, term in sorted(parts, key=lambda part: part[1].by_groups):
+                force = k * term.unresisted(m, force / k)
+            coef = force / (d + ridge)
+            for sign, end in self.ends:
+                coef = sign * np.minimum(sign * coef, sign * end[columns])
+            return coef
+
+        return prox
 
     def _first_excess(self, theta: Array, cold: bool) -> Array:
         block, loss = self.rows.whole, self.terms.loss
