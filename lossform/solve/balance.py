@@ -21,7 +21,8 @@ def imbalance(task: Task, x: Array, u: Array, data: Array, force: float, pull: f
     frame, shape, tol = task.frame, task.survey.shape, max(task.settings.tol, 1e-15)
     (gradient, terms), root, d = _side_forces(task, x, u), _root(task), len(frame.T)
     gradient = gradient + data @ root
-    terms += (100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * toll(task, pull)) / tol + 1e-300
+    blank = EPS * pull * frame.reach[0] / frame.reach[:d] * (task.exposure == 0)  # such a column has only its reach
+    terms += (100 * ROUNDING * np.abs(data) @ np.abs(root) + 2 * np.sqrt(d) * (toll(task, pull) + blank)) / tol + 1e-300
 
     # Most often, the data alone can answer for what the side's own terms cannot.
     left = gradient * (np.abs(gradient) > tol * terms)
@@ -59,4 +60,7 @@ def _side_forces(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
     duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
     # A ridge pulls towards 0, which a coefficient reaches only to the rounding of its expected size.
     noise = 100 * ROUNDING * abs(side.P) @ (np.abs(x) + frame.reach) / weight
-    return (own - u @ side.A)[:d], (np.abs(own) + duals @ abs(side.A) + noise / tol)[:d]
+    sizes = abs(side.A)
+    if noise[d:].any():  # the rows that tie the side's own variables to θ pass their noise on
+        duals += sizes[:, d:] @ (noise[d:] / ((sizes[:, d:] ** 2).sum(axis=0) + 1e-300)) / tol
+    return (own - u @ side.A)[:d], (np.abs(own) + duals @ sizes + noise / tol)[:d]

@@ -122,6 +122,9 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
         T = shape.whiten if rank else np.zeros((d, 1))
         return T, T, np.eye(T.shape[1], rank)
     spread, program = survey.levels.spread, side.program
+    if shape.blank:  # the data gives these columns no unit, so the side's rows must
+        A, others = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.blank]])
+        shape = shape.rescaled(_balance(program, A @ others, A @ shape.null[:, -shape.blank :], spread, 1.0))
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
