@@ -249,3 +249,13 @@ def test_an_exact_fit_of_a_power_loss_does_not_crawl():
     fit = lf.fit(X + 100, X @ [0.25, 0.5, 0.875], lambda r: cp.abs(r) ** 1.5, constraints=lf.Bounds(0.25, 1))
     np.testing.assert_allclose(fit.coef, [0.25, 0.5, 0.875], rtol=1e-9)
     assert fit.effort.passes < 60
+
+
+@pytest.mark.parametrize("solver", ["auto", "osqp"])
+@pytest.mark.parametrize("loss", [lf.L2(), lf.L1(), lf.Huber()])
+def test_an_own_penalty_settles_a_column_of_zeros(loss, solver):
+    X, y = make_data(60, 3)
+    X = np.column_stack([X, np.zeros(60)])
+    prior = lf.fit(X, y, loss, lambda m: cp.sum_squares(m.coef - [1, 2, 3, 4]), solver=solver)
+    smooth = lf.fit(X, y, loss, lambda m: cp.sum_squares(cp.diff(m.coef)), solver=solver)
+    assert prior.coef[3] == pytest.approx(4) and smooth.coef[3] == pytest.approx(smooth.coef[2])

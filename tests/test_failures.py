@@ -203,3 +203,28 @@ def test_too_large_a_problem_is_refused_with_its_size():
     tall = np.broadcast_to(np.arange(2e6)[:, None], (2_000_000, 40))
     with pytest.raises(lf.InputError, match="all rows to CVXPY would need"):
         replace(lf.Model(), loss=lambda r: cp.abs(cp.cumsum(r))).fit(tall, np.ones(2_000_000))
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e12])
+@pytest.mark.parametrize("slope", [1.0, 1e-3, 1e-9])
+def test_a_gentle_slope_on_an_own_variable_is_unbounded(slope, unit):
+    v = cp.Variable()
+    with pytest.raises(lf.Unbounded):
+        lf.fit(X * np.append(unit, np.ones(X.shape[1] - 1)), y, lf.L1(), lambda m: slope * v, lambda m: v <= m[1])
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.7e9])
+def test_rounding_along_null_directions_meets_no_constraint(offset):
+    wide, response = make_data(5, 12)
+    wide[:, :3] += offset
+    with pytest.raises(lf.Infeasible):
+        lf.fit(wide, response, lf.L1(), constraints=lambda m: [m.residuals >= 0, cp.sum(m.residuals) <= -0.01])
+
+
+def test_a_slight_conflict_among_redundant_constraints():
+    rng = np.random.default_rng(0)
+    A, point = rng.normal(size=(20, 40)), rng.normal(size=40)
+    A = np.vstack([A, A[:10] + A[10:]])
+    b = A @ point + 1e-5 * (np.arange(30) == 29)
+    with pytest.raises(lf.Infeasible):
+        lf.fit(*make_data(200, 40), lf.L1(), constraints=lambda m: A @ m.coef == b)

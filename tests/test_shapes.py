@@ -135,3 +135,10 @@ def test_descent_alone_comes_near_the_lasso(form):
 
     found = descend(Block(form(X), y, weights, 0), loss.structure(300), prox, np.zeros(41), True, False, 1e-5)
     np.testing.assert_allclose(found[1:] * X.std(axis=0), built.coef.value * X.std(axis=0), atol=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_hubers_scale_is_exact_on_many_columns(seed):
+    X, y = make_data(12, 160, seed)
+    fit = lf.fit(X, y, lf.Huber(), lf.Lasso(0.03) + lf.Ridge(0.03))
+    assert fit.loss.delta == pytest.approx(1.345 * np.median(np.abs(fit.residuals)) / 0.67449, rel=1e-5)

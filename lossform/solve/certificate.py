@@ -63,7 +63,8 @@ class Certificate:
         if not folded.pull:  # a flat loss leaves a ridge free to reach 0, which is exact only to the rounding of y
             rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
-        force[k:] += 1e-6 * self.pull
+        costs = np.abs(frame.program.c[k:])  # if the objective may fall for ever, the slightest of them counts
+        force[k:] += costs[costs > 0].min(initial=1e-6 * self.pull) if frame.side.may_fall else 1e-6 * self.pull
         if frame.side.has_loss:
             force[:k] += rounding
         else:

@@ -59,14 +59,15 @@ class WorkingSet:
         chosen, rounds = self.forced, 0
         while True:
             # Columns at 0 leave only in the first rounds, so the set ends up growing and the loop ends.
-            chosen, rounds = self._with_newcomers(theta[1:] != 0 if rounds < 12 else chosen, excess), rounds + 1
+            leave = rounds < (3 if self.terms.loss.needs_scale else 12)  # an open scale can jump as they do
+            chosen, rounds = self._with_newcomers(theta[1:] != 0 if leave else chosen, excess), rounds + 1
             columns = np.flatnonzero(chosen)
             outcome = self._fit(columns, theta, settings._replace(tol=max(settings.tol, 1e-3)) if rough else settings)
             view, fit = outcome.view, self._spread(report(outcome), columns)
             theta = fit.theta
             excess, blocked = self._check(view, fit, settings.tol)
             gap = max(view.gap, float(excess[~chosen].max(initial=0.0)))
-            if fit.status != "optimal" or gap <= settings.tol:
+            if fit.status != "optimal" or (gap <= settings.tol and not (rough and self.terms.loss.needs_scale)):
                 return replace(fit, gap=gap, duals=self._duals(blocked, fit.duals, columns))
             rough = rough and int(np.count_nonzero(excess[~chosen])) > len(columns) / 10
 

@@ -83,9 +83,15 @@ class Compiled:
 
 
 def compile_terms(
-    m: Symbols, costs: list[Any], constraints: list[cp.Constraint], block: Block | None, typical: list[Array]
+    m: Symbols,
+    costs: list[Any],
+    constraints: list[cp.Constraint],
+    block: Block | None,
+    typical: list[Array],
+    origin: Array,
 ) -> Compiled:
     """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size.
+    Both are for the data less `origin`, as is the program, so that no offset is summed over rows and rounded.
 
     Everything is written on one vector x, so that the columns are known. Each constraint also gets a
     variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
@@ -109,7 +115,8 @@ def compile_terms(
         ), place
 
     coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
-    replacements = {m.coef.id: coef} | ({m.intercept.id: intercept} if m.has_intercept else {})
+    users = intercept + origin[0] - origin[1:] @ coef if origin.any() else intercept
+    replacements = {m.coef.id: coef} | ({m.intercept.id: users} if m.has_intercept else {})
     if block is not None:
         replacements[m.residuals.id] = block.y - block.X @ coef - intercept
     places, links, integer = [], [], []

@@ -14,6 +14,7 @@ from lossform.solve.explain import explain_infeasible, explain_unbounded, explai
 from lossform.solve.focus import Focus
 from lossform.solve.loop import Stalled
 from lossform.solve.posing import lift, pose, tasks
+from lossform.solve.proofs import prove_infeasible
 from lossform.solve.report import Outcome, report
 from lossform.solve.request import Settings, Unsupported
 from lossform.solve.scale import ScaleSearch
@@ -66,7 +67,10 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
     outcomes = []
     for task in tasks(declared, survey, settings, failed):
         outcome = _attempt(task, declared, None if failed else start)
-        if outcome.status == "optimal" and outcome.view.leans_on_rounding and (lifted := lift(task)):
+        doubtful = outcome.status == "optimal" and outcome.view.leans_on_rounding
+        if not failed and (doubtful or outcome.status == "not_converged"):  # far out, rounding can meet anything
+            prove_infeasible(outcome.view)
+        if doubtful and (lifted := lift(task)):
             finer = _attempt(lifted, declared, None)
             return finer if finer.status == "optimal" else outcome
         if outcome.status != "not_converged":

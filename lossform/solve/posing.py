@@ -64,7 +64,7 @@ def tasks(declared: Declaration, survey: Survey, settings: Settings, failed: lis
             yield lifted
         # With the user's expressions scaled for the point just found.
         for _ in range(2 * bool(side.compiled and side.program.cones)):
-            yield task(whole, near=side.to_user(failed[-1].theta))
+            yield task(whole, near=failed[-1].theta)
         # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
         for cap in _caps(first):
             yield task(whole, cap)

@@ -16,25 +16,29 @@ from lossform.terms.program import Program
 
 def prove_failure(view: View, scaled: Program, complete: bool) -> None:
     """Raise Infeasible or Unbounded if either can be proved. `complete`: the program has every row."""
-    task = view.task
-    declared, structure, deadline = task.frame.side.declared, task.structure, task.settings.deadline
-    if declared.rules and not task.frame.side.has_curved_cost:
-        constraints = _constraints(view)
-        in_data_units = constraints._replace(A=constraints.A * task.frame.reach)
-        if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
-            raise Infeasible
+    task, structure = view.task, view.task.structure
+    prove_infeasible(view)
     exact = (
         complete and not (structure.curved or task.settings.rough) and (view.plan.band == np.inf or structure.quadratic)
     )
-    if exact and may_fall(task) and _falls_for_ever(scaled, deadline):
+    if exact and may_fall(task) and _falls_for_ever(scaled, task.settings.deadline):
         raise Unbounded
+
+
+def prove_infeasible(view: View) -> None:
+    """Raise Infeasible if the side's constraints and the view's kept walls show that."""
+    frame, deadline = view.task.frame, view.task.settings.deadline
+    if frame.side.declared.rules and not frame.side.has_curved_cost and not view.overshot:
+        constraints = _constraints(view)
+        in_data_units = constraints._replace(A=constraints.A * frame.reach)
+        if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
+            raise Infeasible
 
 
 def may_fall(task: Task) -> bool:
     """False if the signs of the terms show that the objective is bounded below."""
-    compiled = task.frame.side.compiled
     left, right = task.structure.derivatives(np.array([-1e90, 1e90]), 0.0)[0]
-    return left > 0 or right < 0 or bool(compiled and not compiled.cost.is_nonneg())
+    return left > 0 or right < 0 or task.frame.side.may_fall
 
 
 def _constraints(view: View) -> Program:
@@ -76,13 +80,20 @@ def _is_infeasible(program: Program, deadline: float) -> bool:
         A, b = sparse.diags_array(rows) @ A, rows * b
         A, b = A @ sparse.diags_array(_root(row_max(A.T))), b * _root(np.abs(b).max(initial=0.0))
     A = A.toarray() if isinstance(program.A, np.ndarray) else sparse.csr_array(A)
-    u = _solve(program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b), deadline).u
-    size = np.abs(u).max(initial=0.0)
-    u = u * (program.by_cone(np.abs(u)) > 1e-10 * size)
-    # Each variable's terms must cancel: one that is only small could be outdone by a point far enough away.
-    leak, margin = np.abs(u @ A), u @ b
-    cancels = (leak <= 1e-7 * (program.by_cone(np.abs(u)) @ abs(A))).all() and leak.max() < 1e-4 * margin
-    return bool(size > 1e-9 and cancels and margin > 1e-8 * (np.abs(u) @ np.abs(b)))
+    program = program._replace(P=0 * program.P, c=0 * program.c, A=A, b=b)
+    z, u = _solve(program, deadline)[:2]
+    if z is None or not (size := np.abs(u).max(initial=0.0)) > 1e-9:
+        return False
+    u = _solve(program.centred(z).in_units(size, size), deadline).u  # again, in units of the violation
+    sizes = program.by_cone(np.abs(u))
+    return any(_is_farkas(program, u * (sizes > noise)) for noise in (1e-3, 1e-6, 1e-9))
+
+
+def _is_farkas(program: Program, u: Array) -> bool:
+    """Each variable's terms must cancel: one that is only small could be outdone by a point far enough away."""
+    leak, margin = np.abs(u @ program.A), u @ program.b
+    cancels = (leak <= 1e-9 * (program.by_cone(np.abs(u)) @ abs(program.A))).all() and leak.max() < 1e-4 * margin
+    return bool(cancels and margin > 1e-8 * (np.abs(u) @ np.abs(program.b)))
 
 
 def _root(sizes: Array) -> Array:
@@ -101,10 +112,12 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
     flat = Program(0 * program.P, 0 * program.c, A, zeros, zeros - np.inf, zeros + np.inf, zeros)
     recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
     identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
-    d = _solve(recession._replace(P=identity), deadline).z
-    if d is None or not (length := np.abs(d).max()) > 0:
-        return False
-    d = d / length
+    rate, d = 1.0, np.zeros(k)
+    for _ in range(2):  # the second time, in units of the rate that the first found
+        found = _solve(recession.in_units(1.0, rate)._replace(P=identity), deadline).z
+        if found is None or not (length := np.abs(found).max()) > 0:
+            return False
+        d, rate = found / length, rate * length
     there = recession.centred(d)
     scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(there.b)
     return bool(infeasibility(there).max(initial=0.0) < 1e-10 and recession.value(d) < -1e-7 * scale)

@@ -35,7 +35,7 @@ def report(outcome: Outcome, residuals: Any = None) -> Fit:
     return Fit(
         coef=x[1 : len(theta)],
         intercept=float(x[0]),
-        objective=float(view.folded.loss + side.value(x)),
+        objective=float(view.folded.loss + side.value(view.x)),
         gap=float(view.gap) if checked else None,
         violation=float(view.violation),
         status=status,

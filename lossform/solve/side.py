@@ -1,6 +1,6 @@
 """Everything but the folded rows, as one program: penalties, constraints, and a loss that has no structure."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,10 @@ from lossform.terms.trees import uses
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """Its variables x are θ = (intercept, coef), then its own. The compiled terms come first."""
+    """Its variables x are θ = (intercept, coef) for the data without its offsets, then its own.
+
+    The compiled terms come first.
+    """
 
     declared: Declaration
     compiled: Compiled | None
@@ -36,7 +39,7 @@ class Side:
         has_loss: bool,
         near: Array | None = None,
     ) -> "Side":
-        """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the user's θ `near`."""
+        """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the θ `near`."""
         m, rows = declared.m, survey.rows
         costs = [cost.form for cost in declared.costs]
         trees = [form for form in costs if not isinstance(form, Program)]
@@ -53,14 +56,13 @@ class Side:
                     "Giving all rows to CVXPY",
                     "Use fewer rows, or terms that treat every row alike.",
                 )
-                block = replace(rows, origin=None).check().whole
+                block = rows.check().whole
             coefs = np.random.default_rng(0).standard_normal((3, m.p)) * np.minimum(
                 survey.levels.spread / survey.shape.spread, cap
             )
-            middle = (survey.origin[0] + survey.levels.middle) * m.has_intercept
-            typical = [np.append(middle - coef @ survey.origin[1:], coef) for coef in coefs]
+            typical = [np.append(survey.levels.middle * m.has_intercept, coef) for coef in coefs]
             typical = typical if near is None else [near + 1e-6 * (theta - near) for theta in typical]
-            compiled = compile_terms(m, trees, constraints, block, typical)
+            compiled = compile_terms(m, trees, constraints, block, typical, survey.origin)
         limits = [form.program() for form in forms if isinstance(form, Limit)]
         return cls(
             declared,
@@ -76,21 +78,21 @@ class Side:
         return ([self.compiled.program] if self.compiled else []) + self.limits + self.costs
 
     @cached_property
-    def as_given(self) -> Program:
-        """In the user's θ."""
-        d = len(self.origin)
-        return Program.stack(self.parts, d) if self.parts else Program.empty(d)
+    def program(self) -> Program:
+        """The built-in terms are stated in the user's θ, and so are moved."""
+        d, first = len(self.origin), int(self.compiled is not None)
+        parts = self.parts[:first] + [_shifted(part, self.origin) for part in self.parts[first:]]
+        return Program.stack(parts, d) if parts else Program.empty(d)
 
     @cached_property
-    def program(self) -> Program:
-        """In the θ of the data without its offsets: intercept = θ₀ + origin₀ − origin₁·coef."""
-        if not self.origin.any() or not (self.compiled or self.as_given.A[:, 0].any()):
-            return self.as_given
-        k = len(self.as_given.c)
-        C = sparse.eye_array(k, format="lil")
-        C[0, 1 : len(self.origin)] = -self.origin[1:]
-        moved = self.as_given.centred(np.eye(1, k)[0] * self.origin[0])
-        return moved.substituted(C.toarray() if isinstance(moved.A, np.ndarray) else C)
+    def as_given(self) -> Program:
+        """In the user's θ."""
+        return _shifted(self.program, -self.origin)
+
+    @cached_property
+    def may_fall(self) -> bool:
+        """False if its sign shows that the cost is bounded below."""
+        return self.compiled is not None and not self.compiled.cost.is_nonneg()
 
     @property
     def has_curved_cost(self) -> bool:
@@ -103,9 +105,9 @@ class Side:
         return x
 
     def value(self, x: Array) -> float:
-        """The penalties, and the loss if it is here, at the user's x."""
+        """The penalties, and the loss if it is here, at x."""
         total = self.compiled.value(x[: len(self.compiled.program.c)]) if self.compiled else 0.0
-        return total + sum(_least_value(cost, x[: len(self.origin)]) for cost in self.costs)
+        return total + sum(_least_value(cost, self.to_user(x[: len(self.origin)])) for cost in self.costs)
 
     def duals(self, u: Array) -> list[Any]:
         """The dual of each constraint that is not a wall, in order."""
@@ -118,6 +120,17 @@ class Side:
             elif not rule.walls:
                 duals.append(next(compiled))
         return duals
+
+
+def _shifted(program: Program, origin: Array) -> Program:
+    """With θ₀ + origin₀ − origin₁·coef in place of the intercept."""
+    if not origin.any() or not (program.c[0] or abs(program.A[:, :1]).sum() or abs(program.P[:1]).sum()):
+        return program
+    k = len(program.c)
+    C = sparse.eye_array(k, format="lil")
+    C[0, 1 : len(origin)] = -origin[1:]
+    moved = program.centred(np.eye(1, k)[0] * origin[0])
+    return moved.substituted(C.toarray() if isinstance(moved.A, np.ndarray) else C)
 
 
 def _least_value(cost: Program, theta: Array) -> float:

@@ -79,7 +79,7 @@ class View:
         """The cones stand for the user's expressions only if they are well scaled, so check those too."""
         side = self.task.frame.side
         if side.compiled and not self.overshot:
-            x = side.to_user(self.x)[: len(side.compiled.program.c)]
+            x = self.x[: len(side.compiled.program.c)]
             excess = side.compiled.understatement(x)
             self.gap = max(self.gap, excess / self.task.survey.rows.weight / self.certificate.worth)
             self.violation, self.objective = max(self.violation, side.compiled.violation(x)), self.objective + excess
