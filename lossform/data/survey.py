@@ -26,17 +26,17 @@ class Shape:
     root: Array
     spread: Array  # of each column of X about its mean (about 0 without an intercept); 1 if it has none
     inflation: float  # the condition number, squared, roughly
-    blank: int = 0  # the last so many null directions are each one column of zeros
+    constant: int = 0  # the last so many null directions are each one constant column
 
     def seen(self, theta: Array) -> Array:
         """θ, or each column of a matrix of them, without its part in the null directions."""
         return theta - self.null @ (self.root[self.whiten.shape[1] :] @ theta[-len(self.root) :])
 
     def rescaled(self, factors: Array) -> "Shape":
-        """With the blank columns' directions this much longer."""
+        """With the constant columns' directions this much longer."""
         null, root = self.null.copy(), self.root.copy()
-        null[:, -self.blank :] *= factors
-        root[-self.blank :] /= factors[:, None]
+        null[:, -self.constant :] *= factors
+        root[-self.constant :] /= factors[:, None]
         return replace(self, null=null, root=root)
 
     def unidentified(self, held: Array) -> Array:
@@ -218,13 +218,12 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
         shift = ones @ X / (ones @ ones)
         X, mean = X - np.outer(ones, shift), mean + shift
     spread = np.linalg.norm(X, axis=0)
-    constant, blank = spread <= EPS * magnitude, magnitude == 0
-    X[:, constant], spread[constant] = 0.0, (magnitude + blank)[constant]
+    constant = spread <= EPS * magnitude
+    X[:, constant], spread[constant] = 0.0, np.where(magnitude > 0, magnitude, 1.0)[constant]
     varying = np.flatnonzero(~constant)
     _, found, turn = np.linalg.svd(np.linalg.qr((X / spread)[:, varying], mode="r"))
     values, Vt = np.pad(found, (0, p - len(found))), np.zeros((p, p))
-    Vt[: len(varying), varying] = turn
-    Vt[len(varying) :] = np.eye(p)[np.append(np.flatnonzero(constant & ~blank), np.flatnonzero(blank))]
+    Vt[: len(varying), varying], Vt[len(varying) :, constant] = turn, np.eye(p - len(varying))
     # A direction is null if the rounding of the stored values, or of the SVD, can explain what it holds.
     real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 200 * values[0])
     order = np.argsort(~real, kind="stable")
@@ -234,7 +233,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     root = np.block([[np.ones((1, 1)), mean], [np.zeros((p, 1)), values[:, None] * Vt * spread]])
     first = 0 if intercept else 1
     inflation = float((np.square(T[1:, 1 : rank + 1]).sum(axis=1) * (spread**2 + mean**2)).max())
-    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(blank.sum()))
+    return Shape(T[:, first : rank + 1], T[:, rank + 1 :], root[first:, first:], spread, inflation, int(constant.sum()))
 
 
 def _sketch(block: Block, height: int | None) -> tuple[Array, bool]:

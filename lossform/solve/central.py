@@ -34,7 +34,7 @@ def follow_path(program: Program, noise: Array, deadline: float) -> tuple[Array 
     A, hard, steps = program.A, _is_hard(program), 0
     needed = row_max(A * (program.c / (np.square(A).sum(axis=0) + 1e-300)))  # the duals that would balance c
     rows, columns = program.by_cone(np.maximum(needed * hard, 1.0)), np.ones(len(program.c))
-    while steps < MAX_STEPS and max(rows.max(), columns.max()) < 1e60:
+    while steps < MAX_STEPS and max(rows.max(), columns.max()) < 1e60 and perf_counter() < deadline:
         path = Path(program.with_rows_scaled(rows).substituted(np.diag(columns)), noise * rows)
         while path.mu > LAST_MU and not path.is_far and perf_counter() < deadline and path.advance():
             pass
@@ -42,10 +42,10 @@ def follow_path(program: Program, noise: Array, deadline: float) -> tuple[Array 
         units, size = (rows, duals) if duals.max() > FAR / 3 else (columns, np.abs(path.z))
         if path.mu < GOOD_MU and not path.is_far:
             return path.last[0] * columns, path.last[1] * rows, steps
-        if not FAR / 3 < size.max() < np.inf or perf_counter() > deadline:
+        if not FAR / 3 < size.max() < np.inf:
             break
         units *= np.where(size > FAR / 3, 100 * size, 1.0)
-    return None, path.u, steps
+    return None, 0 * rows, steps
 
 
 class Path:

@@ -1,7 +1,7 @@
 """From a declared model and its data to a checked `Fit`, or to an error that explains itself."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -37,6 +37,8 @@ def find(declared: Declaration, survey: Survey, settings: Settings, start: Array
     except Infeasible:
         raise explain_infeasible(declared, partial(_raises, Infeasible, survey, settings)) from None
     except Unbounded:
+        if _is_infeasible(declared, survey, settings):  # then there is no point to fall from
+            raise explain_infeasible(declared, partial(_raises, Infeasible, survey, settings)) from None
         raise explain_unbounded(declared, partial(_raises, Unbounded, survey, settings)) from None
     except Unsupported:
         raise explain_unsupported(declared, settings) from None
@@ -62,10 +64,16 @@ def _raises(error: type[Exception], survey: Survey, settings: Settings, declared
     return False
 
 
+def _is_infeasible(declared: Declaration, survey: Survey, settings: Settings) -> bool:
+    bare = declared.constraints_alone()
+    return bool(bare.rules) and _raises(Infeasible, survey, settings, bare)
+
+
 def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: Array | None) -> Outcome:
     failed: list[View] = []
-    outcomes = []
+    outcomes, bare_fails = [], cache(partial(_is_infeasible, declared, survey, settings))
     for task in tasks(declared, survey, settings, failed):
+        task = replace(task, bare_fails=bare_fails)
         outcome = _attempt(task, declared, None if failed else start)
         doubtful = outcome.status == "optimal" and outcome.view.leans_on_rounding
         if not failed and (doubtful or outcome.status == "not_converged"):  # far out, rounding can meet anything
@@ -75,9 +83,6 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
             return finer if finer.status == "optimal" else outcome
         if outcome.status != "not_converged":
             return outcome
-        unproved = not failed and task.frame.side.has_curved_cost
-        if unproved and (bare := declared.constraints_alone()).rules and _raises(Infeasible, survey, settings, bare):
-            raise Infeasible
         failed.append(outcome.view)
         outcomes.append(outcome)
         if settings.seconds_left < 0 or settings.options:

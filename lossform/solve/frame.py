@@ -57,7 +57,7 @@ class Frame:
             scales = _balance(given, given.A[:, :d] @ T, given.A[:, d:], spread, 1 / spread)
             M = _block_diagonal(T, scales, isinstance(given.A, np.ndarray))
             program = given.substituted(M)
-            if survey.shape.null.size and isinstance(program.A, np.ndarray):
+            if survey.shape.null.shape[1] > survey.shape.constant and isinstance(program.A, np.ndarray):
                 _clear_null_rounding(program.A, given.A[:, :d], T, seen, survey.shape.spread)
             sizes = program.by_cone(row_max(program.A))
             factors = 1 / np.where(sizes > 0, sizes, given.by_cone(np.abs(given.b) / spread + (given.b == 0)))
@@ -122,9 +122,9 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
         T = shape.whiten if rank else np.zeros((d, 1))
         return T, T, np.eye(T.shape[1], rank)
     spread, program = survey.levels.spread, side.program
-    if shape.blank:  # the data gives these columns no unit, so the side's rows must
-        A, others = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.blank]])
-        shape = shape.rescaled(_balance(program, A @ others, A @ shape.null[:, -shape.blank :], spread, 1.0))
+    if shape.constant:  # the data gives these columns no unit, so the side's rows must
+        A, others = program.A[:, :d], np.column_stack([shape.whiten, shape.null[:, : -shape.constant]])
+        shape = shape.rescaled(_balance(program, A @ others, A @ shape.null[:, -shape.constant :], spread, 1.0))
     hold = np.append(0.0, np.full(d - 1, spread / cap))
     if pull:
         force = pull * survey.rows.weight
@@ -158,7 +158,7 @@ def _balance(program: Program, known: Matrix, own: Matrix, spread: float, defaul
     own = abs(own)
     inverse = 1 / np.where(own > 0, own, np.inf) if isinstance(own, np.ndarray) else _reciprocal(own)
     sizes, scales = program.by_cone(row_max(known)), np.zeros(own.shape[1])
-    for seed in (0.0, np.abs(program.b) / spread):
+    for seed in (0.0, program.by_cone(np.abs(program.b)) / spread):
         sizes = np.where(sizes > 0, sizes, seed)
         while (new := (scales == 0) * row_max(inverse.T * sizes)).any():
             scales += new

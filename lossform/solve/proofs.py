@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import lsqr
 
 from lossform.data.arrays import Array, row_max, scale_rows, with_ones
 from lossform.errors import Infeasible, Unbounded
@@ -28,10 +29,13 @@ def prove_failure(view: View, scaled: Program, complete: bool) -> None:
 def prove_infeasible(view: View) -> None:
     """Raise Infeasible if the side's constraints and the view's kept walls show that."""
     frame, deadline = view.task.frame, view.task.settings.deadline
-    if frame.side.declared.rules and not frame.side.has_curved_cost and not view.overshot:
+    if frame.side.has_curved_cost:
+        if view.task.bare_fails():
+            raise Infeasible
+    elif frame.side.declared.rules and not view.overshot:
         constraints = _constraints(view)
-        in_data_units = constraints._replace(A=constraints.A * frame.reach)
-        if _is_infeasible(in_data_units, deadline) or _is_infeasible(constraints, deadline):
+        scalings = frame.reach, _own_units(constraints)
+        if any(_is_infeasible(constraints._replace(A=constraints.A * units), deadline) for units in scalings):
             raise Infeasible
 
 
@@ -56,16 +60,27 @@ def _constraints(view: View) -> Program:
     return program._replace(A=program.A * free)
 
 
+def _own_units(program: Program) -> Array:
+    """Units for the variables that, with some for the rows, bring the entries of [A, b] nearest to 1 in the log."""
+    M = sparse.coo_array(sparse.hstack([sparse.coo_array(program.A), sparse.coo_array(program.b[:, None])]))
+    M.eliminate_zeros()
+    (m, k), entries = M.shape, np.arange(M.nnz)
+    pairs = sparse.csr_array((np.ones(2 * M.nnz), (np.tile(entries, 2), np.append(M.row, m + M.col))), (M.nnz, m + k))
+    logs = lsqr(pairs, -np.log(np.abs(M.data)), iter_lim=200)[0]
+    return np.exp(logs[m:-1] - logs[-1])
+
+
 def _relaxed(program: Program) -> Program:
     """½·distance² from each constraint, in its place; other rows do nothing."""
     lo, hi = (np.where(np.isinf(end), end, 0.0) for end in (program.lo, program.hi))
     return program._replace(lo=lo, hi=hi, soft=np.ones(len(lo)))
 
 
-def _solve(program: Program, deadline: float) -> Answer:
+def _solve(program: Program, deadline: float, start: tuple[Array, Array] | None = None) -> Answer:
     m, k = program.A.shape
+    z, u = start or (np.zeros(k), np.zeros(m))
     yardstick = Yardstick(np.ones(m), np.full(k, 1e-3), np.ones(k))
-    return polish(Request(program, np.zeros(m), yardstick, Settings(deadline=deadline)), np.zeros(k), np.zeros(m), 1.0)
+    return polish(Request(program, u, yardstick, Settings(deadline=deadline)), z, u, 1e-8 if start else 1.0)
 
 
 def _is_infeasible(program: Program, deadline: float) -> bool:
@@ -112,12 +127,16 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
     flat = Program(0 * program.P, 0 * program.c, A, zeros, zeros - np.inf, zeros + np.inf, zeros)
     recession = Program.stack([program._replace(P=0 * program.P, b=0 * program.b, soft=0 * program.soft), flat], k)
     identity = np.eye(k) if isinstance(recession.A, np.ndarray) else sparse.eye_array(k, format="csr")
-    rate, d = 1.0, np.zeros(k)
-    for _ in range(2):  # the second time, in units of the rate that the first found
-        found = _solve(recession.in_units(1.0, rate)._replace(P=identity), deadline).z
-        if found is None or not (length := np.abs(found).max()) > 0:
-            return False
-        d, rate = found / length, rate * length
+    d, u = _solve(recession._replace(P=identity), deadline)[:2]
+    if d is None or not (length := np.abs(d).max()) > 0:
+        return False
+    if _is_descent(recession, d / length):
+        return True
+    d = _solve(recession.in_units(1.0, length)._replace(P=identity), deadline, (d / length, u / length)).z
+    return d is not None and _is_descent(recession, d / np.abs(d).max())  # a slight rate needs its own units
+
+
+def _is_descent(recession: Program, d: Array) -> bool:
     there = recession.centred(d)
     scale = np.abs(recession.c) @ np.abs(d) + recession.heights() @ np.abs(there.b)
     return bool(infeasibility(there).max(initial=0.0) < 1e-10 and recession.value(d) < -1e-7 * scale)

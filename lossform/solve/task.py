@@ -1,5 +1,6 @@
 """One way of posing a fit, and the scales that go with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,7 @@ class Task:
     effort: Effort
     out: Residuals | None = None  # if the rows are in memory
     window: tuple[float, float] | None = None  # passes collect the |r| in this range
+    bare_fails: Callable[[], bool] = bool  # whether the constraints alone prove infeasible
 
     def roughly(self, tol: float = 1e-5) -> "Task":
         """The task of finding only a starting point, which is never a named solver's work."""
@@ -40,7 +42,7 @@ class Task:
 
     def on_sample(self) -> "Task":
         settings = self.roughly(1e-3 if self.survey.even else 1e-5).settings
-        return Task(self.survey.coarser(), self.structure, self.frame, settings, Effort())
+        return Task(self.survey.coarser(), self.structure, self.frame, settings, Effort(), bare_fails=self.bare_fails)
 
     def recall(self, key: Any) -> Array | None:
         """A Hessian that a fit to this data left behind, if it is in the same coordinates."""
