@@ -24,20 +24,36 @@ class Certificate:
         residual = max(gauge.scale, folded.top) + gauge.noise / self.tol
         self.worth = 2 * self.pull * residual + abs(small.side_value) / task.survey.rows.weight  # of the objective
 
-        size = self.yardstick.size
-        found = errors(program, small.u, size, self.pull, trust=1e-4)
-        self.u = found.u
         self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
-        self.violation = float((self.broken_by / size).max()) if len(self.broken_by) else 0.0
+        self.violation = float((self.broken_by / self.yardstick.size).max()) if len(self.broken_by) else 0.0
+        self.gap, self.u = self._gap(x, small.u)
+        # An exact fit may need no duals at all, and then the solver's are only noise.
+        if (
+            self.gap > self.tol
+            and small.u.any()
+            and self._is_exact
+            and (bare := self._gap(x, 0 * small.u))[0] <= self.tol
+        ):
+            (self.gap, self.u), small.u = bare, 0 * small.u
+
+    def _gap(self, x: Array, u: Array) -> tuple[float, Array]:
+        """The worst relative error with these duals, and the valid duals nearest to them."""
+        frame, program, size = self.task.frame, self.small.program, self.yardstick.size
+        found = errors(program, u, size, self.pull, trust=1e-4)
         forces = self.yardstick.forces(program, found.u)
-        if task.frame.links is not None:  # the last check below takes the links into account
-            forces = np.append(np.full(task.frame.k, np.inf), forces[task.frame.k :])
-        self.gap = found.worst(size, forces)
+        if frame.links is not None:  # only the imbalance takes the links into account
+            forces = np.append(np.full(frame.k, np.inf), forces[frame.k :])
+        gap = found.worst(size, forces)
         if len(size):
-            self.gap = max(self.gap, self._duality_gap(found, x) / self.worth)
-        side = task.frame.side
-        if side.parts and not side.has_loss and (self.gap <= self.tol or task.frame.links is not None):
-            self.gap = max(self.gap, self.imbalance(x, self.pull))
+            gap = max(gap, self._duality_gap(found, x) / self.worth)
+        if frame.side.parts and not frame.side.has_loss and (gap <= self.tol or frame.links is not None):
+            gap = max(gap, self.imbalance(x, found.u, self.pull))
+        return gap, found.u
+
+    @property
+    def _is_exact(self) -> bool:
+        side, rounding = self.task.frame.side, self.gauge.noise * self.folded.pull * self.task.survey.rows.weight
+        return bool(side.parts and not side.has_loss and abs(self.folded.loss) <= 100 * rounding)
 
     def _pull_where_flat(self) -> float:
         usual = self.task.slope_at(self.task.frame.reach[0])
@@ -45,9 +61,7 @@ class Certificate:
 
     def _data_pull(self) -> float:
         """Where the fit is exact, only the side decides, however small it is beside the loss's slopes."""
-        folded, rows = self.folded, self.task.survey.rows
-        exact = self.task.frame.side.parts and abs(folded.loss) <= 100 * self.gauge.noise * folded.pull * rows.weight
-        return folded.pull * (1e-4 if exact else 1.0)
+        return self.folded.pull * (1e-4 if self._is_exact else 1.0)
 
     def _blur(self, noise: Any, mass: Any) -> Any:
         """The error that rounding in the residuals makes in a gradient. It cannot excuse a point that is far out."""
@@ -86,9 +100,9 @@ class Certificate:
             total += np.abs(found.dual[frame.k : frame.k + len(own)]) @ np.abs(own)
         return float(total + gaps.sum())
 
-    def imbalance(self, x: Array, pull: float) -> float:
+    def imbalance(self, x: Array, u: Array, pull: float) -> float:
         """Of the forces on each coefficient. Those below the rounding of a loss with this slope are let pass."""
-        frame, first, u = self.task.frame, len(self.task.frame.program.b), self.u
+        frame, first = self.task.frame, len(self.task.frame.program.b)
         gradient = self.folded.gradient - (u[first:] @ self.small.program.A[first:])[: frame.k]
         force = self._data_pull() + 1e-3 * np.abs(u[first:]).sum() + self._blur(self.gauge.noise, 1.0) / self.tol
         return imbalance(self.task, x, u[:first], gradient @ frame.whitened, force, pull)

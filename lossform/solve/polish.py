@@ -36,9 +36,8 @@ def polish(request: Request, z: Array, u: Array, error: float, max_steps: int = 
             sigma = np.maximum(stiffness * width, floor)
             if program.cones:
                 noise = program.by_cone(row_max(A / force)) * program.by_cone(np.abs(r))
-                sigma = np.where(
-                    in_cone, np.maximum(np.minimum(stiffness, max(1e3, 1e12 * primal) / noise), floor), sigma
-                )
+                most = min(max(1e3, 1e12 * primal), stiffness)  # σr may be this many times a dual that matters
+                sigma = np.where(in_cone, np.maximum(np.minimum(stiffness, most / noise), floor), sigma)
             gain, base = sigma / (1 + sigma * soft), u / (1 + sigma * soft)
         x = base + gain * r
         v = project(program, x)

@@ -62,7 +62,7 @@ class View:
             return False
         size, tol = task.exposure @ np.abs(self.theta), task.settings.tol
         far = size > 1e4 * (gauge.spread + gauge.scale) and ROUNDING * size > tol * gauge.scale
-        return bool(far or self.certificate.imbalance(self.x, 0.0) > tol)
+        return bool(far or self.certificate.imbalance(self.x, self.certificate.u, 0.0) > tol)
 
     @property
     def rank(self) -> tuple[float, float]:
