@@ -66,6 +66,7 @@ def _advance(view: View, step: Step, focus: Focus, progress: Progress) -> View |
         if not task.structure.curved or trial.fold.crossed > trial.plan.limit or trial.passes:
             return trial
         if trial.objective <= view.objective + t * debt + view.resolution or task.settings.seconds_left < 0:
+            progress.damping = np.clip(progress.damping / (4 * t), 0.01, 10.0)
             if t < 1 or view.violation > task.settings.tol or not _swung_back(view, trial):
                 return trial
             half = focus.look(task.frame.moved(view.x, step.z / 2), step.duals, view, crossings=True)

@@ -120,7 +120,7 @@ def _falls_for_ever(program: Program, deadline: float) -> bool:
 
     The least of ½‖d‖² + that rate is at d = 0 unless one does.
     """
-    k = len(program.c)
+    k, program = len(program.c), program.in_units(1.0, max(np.abs(program.c).max(), 1.0))
     sizes = row_max(program.P)
     A = scale_rows(program.P[sizes > 0], 1 / sizes[sizes > 0])
     zeros = np.zeros(A.shape[0])

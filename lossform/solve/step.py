@@ -31,6 +31,7 @@ class Progress:
         task = view.task
         self.best, self.solves, self.idle, self.slow, self.failures = view, 0, 0, 0, 0
         self.floor = 0.0  # the least unit; it rises when the solution seems far away
+        self.damping = 0.01  # of Newton's model; it rises when a step must be cut far short
         # One step of refinement makes least squares as accurate as a QR solve.
         refine = task.structure.quadratic and task.structure.additive and not task.frame.side.has_loss
         self.needed = 2 if refine and task.survey.shape.inflation > 100 and task.settings.is_native else 1
@@ -73,7 +74,7 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
     """
     task, unit, tol = view.task, progress.unit(view), view.task.settings.tol
     if task.structure.curved and hessian is None:  # damping that fades as the fit converges
-        hessian = np.diag(task.frame.mass**2) * (0.01 * min(view.gap, 1.0) * view.folded.pull / unit)
+        hessian = np.diag(task.frame.mass**2) * (progress.damping * min(view.gap, 1.0) * view.folded.pull / unit)
     pull, complete = _pull(view, unit), view.plan.band == np.inf or not len(view.duals.keys)
     if task.frame.links is not None:
         step = _lifted_step(view, unit, pull, hessian)
