@@ -12,7 +12,7 @@ from lossform.data.threads import own_threads
 from lossform.errors import NotConverged
 from lossform.result import Fit
 from lossform.solve.balance import balanced
-from lossform.solve.descent import Prox, can_descend, descend
+from lossform.solve.descent import Holds, can_descend, descend
 from lossform.solve.driver import find
 from lossform.solve.report import Outcome, duals_by_name, report
 from lossform.solve.request import Settings
@@ -39,10 +39,9 @@ class WorkingSet:
     def __init__(self, terms: Terms, m: Symbols, rows: Rows) -> None:
         self.terms, self.m, self.rows = terms, m, rows
         self.boxes = [box.ends(m) for _, box in terms.constraints]
-        self.ends = [
-            (sign, end) for box in self.boxes for sign, end in zip((-1, 1), box, strict=True) if end is not None
-        ]
-        self.forced = np.any([np.zeros(m.p, dtype=bool), *(sign * end < 0 for sign, end in self.ends)], axis=0)
+        ends = [(sign, end) for box in self.boxes for sign, end in zip((-1, 1), box, strict=True) if end is not None]
+        self.holds = Holds(m, terms.penalties, ends)
+        self.forced = np.any([np.zeros(m.p, dtype=bool), *(sign * end < 0 for sign, end in ends)], axis=0)
         # The mean size of each column, from a few rows of a dense X. It only scales the tolerance.
         X = rows.whole.X
         size = abs(X[:: max(m.n // 20, 1)] - X[0] * terms.intercept if isinstance(X, np.ndarray) else X).mean(axis=0)
@@ -51,9 +50,10 @@ class WorkingSet:
     @np.errstate(all="ignore")
     def solve(self, settings: Settings, start: Array | None) -> Fit:
         """Fit some columns. Of the others, add those whose gradient nothing can hold at 0. Repeat."""
-        theta = np.zeros(self.m.p + 1) if start is None else start.copy()
+        middle = np.median(self.rows.whole.y) * self.terms.intercept
+        theta = np.append(middle, np.zeros(self.m.p)) if start is None else start.copy()
         structure = self.terms.loss.at_scale(np.inf).structure(self.m.n)
-        excess, rough = self._first_excess(theta, start is None), settings.is_native and start is None
+        excess, rough = self._first_excess(theta), settings.is_native and start is None
         if settings.is_native and structure and can_descend(structure) and not self.terms.loss.needs_scale:
             (theta, excess), rough = self._descend(structure, theta, excess, settings), False
         chosen, rounds = self.forced, 0
@@ -90,13 +90,12 @@ class WorkingSet:
     def _descend(self, structure: Structure, theta: Array, excess: Array, settings: Settings) -> tuple[Array, Array]:
         """Find nearly the right columns without a factorisation. Returns a rough θ, and the excess there."""
         X, y, w, _ = block = self.rows.whole
-        alike = any(term.by_groups for _, term in self.terms.penalties)
         tol = 1e-2
         for _ in range(30):
             columns = np.flatnonzero(self._with_newcomers(theta[1:] != 0, excess))
             place, some = np.append(0, columns + 1), Block(X[:, columns], y, w, 0)
             found, theta = theta[place], np.zeros(len(theta))
-            theta[place] = descend(some, structure, self._prox(columns), found, self.terms.intercept, alike, tol)
+            theta[place] = descend(some, structure, self.holds.on_columns(columns), found, tol)
             slopes = block.weigh(structure.derivatives(some.residuals(theta[place]), 0.0)[0])
             excess = self._excess(slopes, theta[1:], 0.0)[0]
             wanting = np.count_nonzero(np.delete(excess, columns))
@@ -106,24 +105,9 @@ class WorkingSet:
             tol = 1e-2 if wanting > len(columns) / 10 else 1e-4
         return theta, excess
 
-    def _prox(self, columns: Array) -> Prox:
-        m = Symbols(self.m.n, len(columns), None, self.terms.intercept)
-        parts = [(k, term.on_columns(self.m, columns)) for k, term in self.terms.penalties]
-        ridge = sum(k * alphas for k, term in parts if (alphas := term.stiffness(m)) is not None)
-
-        def prox(force: Array, d: Array) -> Array:
-            for k, term in sorted(parts, key=lambda part: part[1].by_groups):
-                force = k * term.unresisted(m, force / k)
-            coef = force / (d + ridge)
-            for sign, end in self.ends:
-                coef = sign * np.minimum(sign * coef, sign * end[columns])
-            return coef
-
-        return prox
-
-    def _first_excess(self, theta: Array, cold: bool) -> Array:
+    def _first_excess(self, theta: Array) -> Array:
         block, loss = self.rows.whole, self.terms.loss
-        r = block.residuals(theta) - (np.median(block.y) if cold and self.terms.intercept else 0.0)
+        r = block.residuals(theta)
         structure = loss.at_scale(np.median(np.abs(r)) or np.inf).structure(self.m.n)
         assert structure is not None
         return self._excess(block.weigh(structure.derivatives(r, 1e-300)[0] + structure.peak * r), theta[1:], 0.0)[0]
@@ -133,21 +117,20 @@ class WorkingSet:
         force, blocked = self.rows.whole.X.T.dot(slopes - slopes.mean() * self.terms.intercept), []
         if not np.isfinite(force.sum()):
             self.rows.check()
-        for sign, end in self.ends:
+        for sign, end in self.holds.ends:
             blocked.append(np.where(end == 0, np.maximum(sign * force, 0.0), 0.0))
             force = force - sign * blocked[-1]
         force[coef != 0] = 1e150  # a group with any member in play resists nothing more
-        for k, term in sorted(self.terms.penalties, key=lambda part: part[1].by_groups):  # exact in this order
-            force = k * term.unresisted(self.m, force / k)
-        return np.abs(force) / (self.size * (np.abs(slopes).sum() + rounding) + 1e-300), blocked
+        left = np.abs(self.holds.unresisted(force))
+        return left / (self.size * (np.abs(slopes).sum() + rounding) + 1e-300), blocked
 
     def _fit(self, columns: Array, theta: Array, settings: Settings) -> Outcome:
         terms, (X, y, w, _) = self.terms, self.rows.whole
         require_memory(12 * len(columns) ** 2, f"A fit with {len(columns):,} active columns", "Use a stronger penalty.")
-        parts = tuple((k, term.on_columns(self.m, columns)) for k, term in terms.penalties)
+        m, parts, _ = self.holds.on_columns(columns)
         bounds = tuple((None, Bounds(*(None if end is None else end[columns] for end in box))) for box in self.boxes)
         terms = terms._replace(penalty=Penalty.summing(parts) if parts else None, constraints=bounds)
-        declared = Declaration.of(terms, Symbols(self.m.n, len(columns), None, terms.intercept))
+        declared = Declaration.of(terms, m)
         start = theta[np.append(0, columns + 1)] if theta[1:].any() else None
         try:
             with own_threads(len(columns)):

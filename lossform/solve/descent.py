@@ -1,15 +1,32 @@
 """Accelerated proximal gradient steps (Beck and Teboulle, 2009): a cheap way to a rough sparse fit of a smooth loss."""
 
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from lossform.data.arrays import Array
 from lossform.data.rows import Block
 from lossform.terms.structure import Structure
+from lossform.terms.symbols import Symbols
 
-Prox = Callable[[Array, Array], Array]  # (force, d) ↦ the coef that minimises penalty − force·coef + ½Σd·coef²
+
+class Holds(NamedTuple):
+    """Penalties and bounds that act on each column, or group of columns, by itself."""
+
+    m: Symbols
+    penalties: tuple[tuple[float, Any], ...]
+    ends: list[tuple[int, Array]]  # sign·coef ≤ sign·end
+
+    def on_columns(self, columns: Array) -> "Holds":
+        m = Symbols(self.m.n, len(columns), None, self.m.has_intercept)
+        penalties = tuple((k, term.on_columns(self.m, columns)) for k, term in self.penalties)
+        return Holds(m, penalties, [(sign, end[columns]) for sign, end in self.ends])
+
+    def unresisted(self, force: Array) -> Array:
+        """What the penalties leave of a force on coefficients at 0."""
+        for k, term in sorted(self.penalties, key=lambda part: part[1].by_groups):  # exact in this order
+            force = k * term.unresisted(self.m, force / k)
+        return force
 
 
 def can_descend(structure: Structure) -> bool:
@@ -17,35 +34,37 @@ def can_descend(structure: Structure) -> bool:
     return bool(structure.hinges) and structure.additive and not (structure.kinked or structure.curved)
 
 
-def descend(
-    block: Block, structure: Structure, prox: Prox, theta: Array, intercept: bool, alike: bool, tol: float
-) -> Array:
-    """Step from θ until a step's force is `tol` of the loss's. If `alike`, all columns take steps of one size."""
-    X, w = block.X, block.weights
+def descend(block: Block, structure: Structure, holds: Holds, theta: Array, tol: float) -> Array:
+    """Step from θ until the force left is about `tol` of the loss's, or 300 times."""
+    X, w, intercept = block.X, block.weights, holds.m.has_intercept
+    origin = X[0] * intercept if isinstance(X, np.ndarray) else 0.0
+    X = X - origin if isinstance(X, np.ndarray) else X
     mean = w @ X / w.sum() * intercept
-    if not sparse.issparse(X):
-        X, shift = X - mean, 0 * mean
-    else:
-        shift = mean
-    squares = np.maximum(w @ (X * X) - w.sum() * shift**2, 1e-300)
-    squares = np.full(len(squares), squares.mean()) if alike else squares
-    # The loss's curvature is at most diag(d); the power method finds by how much correlation raises it.
-    v = np.ones(len(mean)) / np.sqrt(squares)
+    squares = np.maximum(w @ (X * X) - w.sum() * mean**2, 1e-12 * w.sum() * mean**2 + 1e-300)
+    if any(term.by_groups for _, term in holds.penalties):  # a group's members need steps of one size
+        squares[:] = squares.mean()
+
+    # The loss's Hessian is at most diag(d). The power method finds by how much correlation raises that.
+    v = np.random.default_rng(0).standard_normal(len(mean)) / np.sqrt(squares)
     for _ in range(12):
-        v = (w * (X @ v - shift @ v)) @ X / squares
+        v = (w * (X @ v - mean @ v)) @ X / squares
         v /= (stretch := np.sqrt(squares @ v**2) + 1e-300)
     curvature = sum(1 / hinge.soft for hinge in structure.hinges)
-    d = curvature * np.append(w.sum(), 1.1 * stretch * squares)
+    d = curvature * np.append(w.sum(), 1.1 * max(stretch, 1.0) * squares)
+    ridge = sum(k * alphas for k, term in holds.penalties if (alphas := term.stiffness(holds.m)) is not None)
 
-    x = np.append(theta[0] + mean @ theta[1:], theta[1:])
+    x = np.append(theta[0] + (origin + mean) @ theta[1:], theta[1:])  # with the intercept of the centred columns
     ahead, run = x, 0
     for _ in range(300):
-        slopes = w * structure.derivatives(block.y - X @ ahead[1:] - (ahead[0] - shift @ ahead[1:]), 0.0)[0]
-        total = slopes.sum() * intercept
-        new = np.append(ahead[0] + total / d[0], prox(slopes @ X - total * shift + d[1:] * ahead[1:], d[1:]))
+        slopes = structure.derivatives(block.y - X @ ahead[1:] - (ahead[0] - mean @ ahead[1:]), 0.0)[0]
+        total = w @ slopes * intercept
+        coef = holds.unresisted((w * slopes) @ X - total * mean + d[1:] * ahead[1:]) / (d[1:] + ridge)
+        for sign, end in holds.ends:
+            coef = sign * np.minimum(sign * coef, sign * end)
+        new = np.append(ahead[0] + total / d[0], coef)
         step = new - ahead
         run = run + 1 if (d * step) @ (new - x) > 0 else 0  # momentum that points uphill is dropped
         x, ahead = new, new + run / (run + 3) * (new - x)
-        if not stretch * (d @ step**2) / curvature > tol**2 * (slopes**2 @ (1 / (w + 1e-300))) / curvature**2:
+        if not stretch * curvature * (d @ step**2) > tol**2 * (w @ slopes**2):
             break
-    return np.append(x[0] - mean @ x[1:], x[1:])
+    return np.append(x[0] - (origin + mean) @ x[1:], x[1:])

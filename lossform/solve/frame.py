@@ -132,7 +132,7 @@ def _basis(survey: Survey, side: Side, cap: Array | float, pull: float) -> tuple
     first = d - len(shape.root)
     if side.has_loss and d > max(2 * rank, 100) and shape.inflation < 100:  # whitening would only fill the side's rows
         T = np.diag(1 / np.hypot(np.append(1.0, shape.spread), hold))
-        T[0, 1:] = 0.0 if first else -shape.root[0, 1:] * T.diagonal()[1:]
+        T[0, 1:] = 0.0 if first else -shape.root[0, 1:] * T.diagonal()[1:]  # centred
         return T[:, first:], T[:, first:], linalg.solve_triangular(T[first:, first:], shape.whiten[first:])
     holds = np.vstack([np.diag(hold), *_balls(program, d, spread)])
     T = np.column_stack([shape.whiten, shape.null])

@@ -16,7 +16,7 @@ from lossform.solve.task import Residuals, Task, typical_slope
 from lossform.solve.view import View
 from lossform.terms.declaration import Declaration
 
-MAX_LIFTED = 200  # columns; each of some hundreds of steps factorises a matrix twice as wide
+MAX_LIFTED = 402  # variables, as for 200 independent columns; each of some hundreds of steps factorises that many
 
 
 def pose(
@@ -42,8 +42,8 @@ def pose(
 
 def lift(task: Task) -> Task | None:
     """The task in lifted coordinates, if the path-following method can take it."""
-    side = task.frame.side
-    suits = side.parts and side.program.is_native and not side.has_loss and task.survey.rows.p <= MAX_LIFTED
+    side, variables = task.frame.side, sum(task.survey.shape.whiten.shape)
+    suits = side.parts and side.program.is_native and not side.has_loss and variables <= MAX_LIFTED
     if not (suits and task.settings.is_native and task.frame.links is None):
         return None
     return replace(task, frame=task.frame.lifted(task.survey), out=task.out and Residuals(task.out.values.copy()))
