@@ -98,7 +98,26 @@ def test_the_last_resort_alone_agrees_with_cvxpy(loss, penalty, constraints, see
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @pytest.mark.parametrize(
     "seed",
-    [9589, 44634, 46222, 48536, 48952, 106439, 111233, 111814, 116124, 116209, 140746, 202677, 203381, 203811, 206535],
+    [
+        9589,
+        44634,
+        46222,
+        48536,
+        48952,
+        106439,
+        111233,
+        111814,
+        116124,
+        116209,
+        140746,
+        202677,
+        203381,
+        203811,
+        206535,
+        303200,
+        344842,
+        708392,
+    ],
 )
 def test_the_hardest_problems_of_the_campaign(seed):
     problem = campaign.Problem(seed)

@@ -21,8 +21,10 @@ class Certificate:
         self.tol, program = max(task.settings.tol, 1e-15), small.program
         self.pull = folded.pull or self._pull_where_flat()
         self.yardstick = Yardstick(small.size + small.noise / self.tol, *self._forces())
-        residual = max(gauge.scale, folded.top) + gauge.noise / self.tol
-        self.worth = 2 * self.pull * residual + abs(small.side_value) / task.survey.rows.weight  # of the objective
+        typical, weight = 2 * self.pull * max(gauge.scale, folded.top), task.survey.rows.weight
+        if folded.pull:  # rows in a flat stretch of the loss add far less than that
+            typical = min(typical, 1e-4 * typical + 5 * abs(folded.loss) / weight)
+        self.worth = typical + 2 * self.pull * gauge.noise / self.tol + abs(small.side_value) / weight  # the objective
 
         self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
         self.violation = float((self.broken_by / self.yardstick.size).max()) if len(self.broken_by) else 0.0
