@@ -18,6 +18,9 @@ from lossform.solve import driver, posing
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import campaign
 
+HARD_SEEDS = [9589, 44634, 46222, 48536, 48952, 106439, 111233, 111814, 116124, 116209]
+HARD_SEEDS += [140746, 202677, 203381, 203811, 206535, 303200, 344842, 708392, 712248]
+
 
 def power(r):
     return cp.abs(r) ** 1.5
@@ -96,29 +99,7 @@ def test_the_last_resort_alone_agrees_with_cvxpy(loss, penalty, constraints, see
 
 
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
-@pytest.mark.parametrize(
-    "seed",
-    [
-        9589,
-        44634,
-        46222,
-        48536,
-        48952,
-        106439,
-        111233,
-        111814,
-        116124,
-        116209,
-        140746,
-        202677,
-        203381,
-        203811,
-        206535,
-        303200,
-        344842,
-        708392,
-    ],
-)
+@pytest.mark.parametrize("seed", HARD_SEEDS)
 def test_the_hardest_problems_of_the_campaign(seed):
     problem = campaign.Problem(seed)
     assert problem.judge(problem.by_lossform("auto"), problem.reference()) == "right"

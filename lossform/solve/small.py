@@ -42,7 +42,8 @@ class Folded:
         self.top = total.top / top_weight if structure.peak or structure.smooth_peaks else 0.0
         self.curvature = 0.0
         if structure.curves or any(hinge.soft for hinge in structure.hinges):
-            self.curvature = structure.derivatives(gauge.r, gauge.margin)[1].mean()
+            beside = gauge.r + gauge.noise / 2  # exactly on a knot, neither piece would count
+            self.curvature = structure.derivatives(beside, gauge.margin)[1].mean()
         for (k, t), (mass, slopes, moment, gram) in zip(structure.smooth_peaks, total.softmax, strict=True):
             g = task.mean_moment(moment) / mass
             self.loss += k * (total.top + t * np.log(mass))
