@@ -228,3 +228,10 @@ def test_a_slight_conflict_among_redundant_constraints():
     b = A @ point + 1e-5 * (np.arange(30) == 29)
     with pytest.raises(lf.Infeasible):
         lf.fit(*make_data(200, 40), lf.L1(), constraints=lambda m: A @ m.coef == b)
+
+
+@pytest.mark.parametrize("total", [-5.0, 9.0])
+def test_two_opposite_inequalities_share_the_dual_of_their_equation(total):
+    pair = lf.fit(X, y, lf.L2(), constraints=lambda m: [cp.sum(m.coef) <= total, cp.sum(m.coef) >= total])
+    equation = lf.fit(X, y, lf.L2(), constraints=lambda m: cp.sum(m.coef) == total)
+    assert min(pair.duals) == 0 and pair.duals[0] - pair.duals[1] == pytest.approx(equation.duals[0])

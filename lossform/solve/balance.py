@@ -57,7 +57,8 @@ def _side_forces(task: Task, x: Array, u: Array) -> tuple[Array, Array]:
     frame, weight, tol = task.frame, task.survey.rows.weight, max(task.settings.tol, 1e-15)
     side, d, u = frame.side.program, len(frame.T), u * frame.row_factors
     own = (side.c + side.P @ x) / weight
-    duals = np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
+    share = np.where(side.in_cone(), 1.0, 1e-3)  # the duals of linear constraints can cancel
+    duals = share * np.abs(u) + side.heights() / weight + 1e-12 / tol * side.by_cone(np.abs(u))
     # A ridge pulls towards 0, which a coefficient reaches only to the rounding of its expected size.
     noise = 100 * ROUNDING * abs(side.P) @ (np.abs(x) + frame.reach) / weight
     sizes = abs(side.A)

@@ -80,7 +80,7 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
             prove_infeasible(outcome.view)
         if doubtful and (lifted := lift(task)):
             finer = _attempt(lifted, declared, None)
-            return finer if finer.status == "optimal" else outcome
+            return finer if finer.status == "optimal" and not outcome.view.beats(finer.view) else outcome
         if outcome.status != "not_converged":
             return outcome
         failed.append(outcome.view)

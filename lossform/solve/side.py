@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array, require_memory
+from lossform.data.arrays import Array, require_memory, row_max
 from lossform.data.survey import Survey
 from lossform.solve.compiler import Compiled, compile_terms
 from lossform.terms.constraints import Limit
@@ -78,16 +78,37 @@ class Side:
         return ([self.compiled.program] if self.compiled else []) + self.limits + self.costs
 
     @cached_property
-    def program(self) -> Program:
+    def stacked(self) -> Program:
         """The built-in terms are stated in the user's θ, and so are moved."""
         d, first = len(self.origin), int(self.compiled is not None)
         parts = self.parts[:first] + [_shifted(part, self.origin) for part in self.parts[first:]]
         return Program.stack(parts, d) if parts else Program.empty(d)
 
     @cached_property
+    def pairs(self) -> tuple[Array, Array]:
+        """The rows r ≥ 0 that have a twin −r ≥ 0, and those twins."""
+        A, b, lo, hi = self.stacked[2:6]
+        rows = np.flatnonzero((lo == -np.inf) & (hi == 0))
+        if len(rows) < 2:
+            return rows[:0], rows[:0]
+        keys = ((A * np.cos(np.arange(A.shape[1]))).sum(axis=1) + b)[rows]
+        rising, falling = rows[keys > 0], rows[keys < 0]
+        _, i, j = np.intersect1d(keys[keys > 0], -keys[keys < 0], return_indices=True)
+        i, j = rising[i], falling[j]
+        exact = (row_max(A[i] + A[j]) == 0) & (b[i] == -b[j])
+        return i[exact], j[exact]
+
+    @cached_property
+    def program(self) -> Program:
+        """With each pair as one equation. Its two duals could grow together without end, and swamp the check."""
+        (kept, idle), lo, hi = self.pairs, self.stacked.lo.copy(), self.stacked.hi.copy()
+        hi[kept], lo[idle] = np.inf, 0.0
+        return self.stacked._replace(lo=lo, hi=hi)
+
+    @cached_property
     def as_given(self) -> Program:
         """In the user's θ."""
-        return _shifted(self.program, -self.origin)
+        return _shifted(self.stacked, -self.origin)
 
     @cached_property
     def may_fall(self) -> bool:
@@ -111,6 +132,8 @@ class Side:
 
     def duals(self, u: Array) -> list[Any]:
         """The dual of each constraint that is not a wall, in order."""
+        (kept, idle), u = self.pairs, u.copy()
+        u[kept], u[idle] = np.minimum(u[kept], 0.0), np.minimum(-u[kept], 0.0)
         row = len(self.compiled.program.b) if self.compiled else 0
         compiled, duals = iter(self.compiled.duals(u[:row]) if self.compiled else ()), []
         for rule in self.declared.rules:

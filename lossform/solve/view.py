@@ -64,6 +64,12 @@ class View:
         far = size > 1e4 * (gauge.spread + gauge.scale) and ROUNDING * size > tol * gauge.scale
         return bool(far or self.certificate.imbalance(self.x, self.certificate.u, 0.0) > tol)
 
+    def beats(self, other: "View") -> bool:
+        """Whether this point is clearly lower, even if the rounding of the user's θ all goes against it."""
+        task, noise = self.task, ROUNDING * float(self.task.exposure @ np.abs(self.theta))
+        rounding = noise * max(self.folded.pull, task.slope_at(noise)) * task.survey.rows.weight
+        return self.objective + rounding + task.settings.tol * abs(self.objective) < other.objective
+
     @property
     def rank(self) -> tuple[float, float]:
         """The best view is the most feasible; of feasible ones, the lowest."""
