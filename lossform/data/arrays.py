@@ -16,7 +16,7 @@ MEMORY_LIMIT = 4e9  # bytes that the working matrices of one fit may take
 
 
 def dense(A: Matrix) -> Array:
-    return A if isinstance(A, np.ndarray) else A.toarray()
+    return A.toarray() if sparse.issparse(A) else A
 
 
 def scale_rows(A: Matrix, factors: Array) -> Matrix:

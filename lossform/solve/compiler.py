@@ -6,8 +6,6 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.elementwise.huber import HuberAtom
-from cvxpy.atoms.elementwise.power import Power
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.constraints import Equality, Inequality, NonPos, Zero
 from scipy import sparse
@@ -15,9 +13,10 @@ from scipy import sparse
 from lossform.data.arrays import Array, Matrix, dense
 from lossform.data.rows import Block
 from lossform.errors import InputError
+from lossform.solve.rescaling import Rescaler
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import rewrite, substitute, summands
+from lossform.terms.trees import substitute
 
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
 
@@ -31,7 +30,7 @@ class Compiled:
     cost: Any  # written on x and the twins, as are the constraints
     curved: list[Any]  # the inequalities that are not affine
     own: list[tuple[str, cp.Variable, slice]]  # name, twin and place in x
-    readers: list[list[tuple[Matrix, tuple[int, ...]]]]  # for each constraint, u ↦ each part of its dual
+    readers: list[list[tuple[Matrix, Array]]]  # for each part of each constraint's dual: rate·(u·E), as (E, rate)
     constant: float
 
     def variables(self, x: Array) -> dict[str, Any]:
@@ -78,7 +77,11 @@ class Compiled:
         return float(max((np.nan_to_num(part).max() for part in excess), default=0.0))
 
     def duals(self, u: Array) -> list[Any]:
-        parts = [[(u @ E).reshape(shape, order="F")[()] for E, shape in reader] for reader in self.readers]
+        def read(E: Matrix, rate: Array) -> Any:
+            dual = (u @ E).reshape(rate.shape, order="F")
+            return (dual * np.where(dual == 0, 1.0, rate))[()]  # the rate can be infinite
+
+        parts = [[read(*part) for part in reader] for reader in self.readers]
         return [dual[0] if len(dual) == 1 else dual for dual in parts]
 
 
@@ -130,29 +133,24 @@ def compile_terms(
                 flat = np.ravel_multi_index(tuple(index), var.shape or (1,), order="F") + place.start
                 integer += np.atleast_1d(flat).tolist()
                 links += [x[flat] >= 0, x[flat] <= 1] if index is var.boolean_idx else []
-    points = [np.pad(theta, (0, x.size - len(theta))) for theta in typical]
-
+    rescaled = Rescaler(x, [np.pad(theta, (0, x.size - len(theta))) for theta in typical])
     cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
-
-    def prepare(tree: Any) -> Any:
-        return rewrite(tree, lambda node: _normalised(node, x, points))
 
     marked, markers = [], []
     for given in constraints:
-        constraint, rate = _as_norm(given)
-        constraint = prepare(constraint)
+        constraint, rate = rescaled.constraint(given)
         slots = [take(shape) for shape in _dual_shapes(constraint)]
-        args = [arg + cp.multiply(rate, slot) for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
+        args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
         if _is_ball(constraint):  # one cone with a constant bound, which shows how far the variables can move
             inside = cp.vec(constraint.args[0].args[0], order="F")
-            marked.append(cp.SOC(constraint.args[1] - rate * slots[0][0], inside))
+            marked.append(cp.SOC(constraint.args[1] - slots[0][0], inside))
         else:
             marked.append(constraint.copy(args + constraint.args[len(args) :]))
         sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
-        markers.append([(sign, place, slot.shape) for slot, place in slots])
+        markers.append([(place, np.broadcast_to(sign * rate, slot.shape)) for slot, place in slots])
 
     rows = marked + links or [0 * x[0] >= -1]  # SCS needs one
-    problem = cp.Problem(cp.Minimize(prepare(cost) + 0 * cp.sum(x)), rows)
+    problem = cp.Problem(cp.Minimize(rescaled.tree(cost) + 0 * cp.sum(x)), rows)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -163,10 +161,7 @@ def compile_terms(
             ) from None
     first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
-    readers = [
-        [(sign * A[:, first + place.start : first + place.stop], shape) for sign, place, shape in marker]
-        for marker in markers
-    ]
+    readers = [[(A[:, first + at.start : first + at.stop], rate) for at, rate in marker] for marker in markers]
     program = _program(data, A, columns, len(columns) - m.p <= DENSE_VARIABLES)
     program = program._replace(integer=np.array(integer, dtype=np.intp), grain=np.ones(len(integer)))
     curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
@@ -186,52 +181,11 @@ def _is_ball(constraint: cp.Constraint) -> bool:
     return norm.p == 2 and norm.args[0].is_affine() and bound.is_constant() and bound.value < np.inf
 
 
-def _as_norm(constraint: cp.Constraint) -> tuple[cp.Constraint, Any]:
-    """k·‖e‖ᵖ ≤ c as ‖e‖ ≤ (c/k)^(1/p), whose cone has no scale of its own; and the ratio of their duals."""
-    if not isinstance(constraint, Inequality) or constraint.expr.is_affine():
-        return constraint, 1.0
-    parts = [(1.0, constraint.args[0]), (-1.0, constraint.args[1])] if constraint.shape else summands(constraint.expr)
-    c = -sum(k * node.value for k, node in parts if node.is_constant())
-    (k, node), *others = [(k, node) for k, node in parts if not node.is_constant()]
-    if others or k < 0 or not np.all((c > 0) & (c < np.inf)):
-        return constraint, 1.0
-    if isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant() and not node.shape:
-        norm, k, p = cp.norm2(cp.vec(node.args[0], order="F")), k / float(node.args[1].value), 2.0
-    elif isinstance(node, Power) and (p := float(node.p.value)) > 1:
-        norm = cp.abs(node.args[0]) if node.args[0].is_affine() else node.args[0]
-    else:
-        return constraint, 1.0
-    radius = (c / k) ** (1 / p)
-    return norm <= radius, radius / (p * c)
-
-
 def _continuous_twin(var: cp.Variable) -> cp.Variable:
     attributes = {key: value for key, value in var.attributes.items() if key not in ("integer", "boolean")}
     twin = cp.Variable(var.shape, **attributes)
     twin.save_value(np.zeros(var.shape))
     return twin
-
-
-def _normalised(node: Any, x: cp.Variable, points: list[Array]) -> Any:
-    """f(e) as sᵖ·f(e/s), with s the typical size of e. The cones of these atoms compare e with 1."""
-    if isinstance(node, cp.Parameter):
-        return cp.Constant(node.value)
-    square = isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
-    if not (square or isinstance(node, Power | HuberAtom)) or node.is_constant():
-        return node
-    sizes = []
-    for point in points:
-        x.save_value(point)
-        sizes.append(np.abs(node.args[0].value))
-    s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
-    s = s if isinstance(node, Power) and np.size(s) < x.size else np.max(s) if square else np.median(s) or np.max(s)
-    s = np.where(s > 0, s, 1.0)
-    e = node.args[0] / s
-    if square:
-        return s**2 / node.args[1].value * node.copy([e, cp.Constant(1.0)])
-    if isinstance(node, Power):
-        return cp.multiply(s ** float(node.p.value), node.copy([e]))
-    return s**2 * cp.huber(e, node.M.value / s)
 
 
 def _program(data: dict[str, Any], A: Matrix, columns: Array, make_dense: bool) -> Program:

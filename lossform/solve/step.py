@@ -81,6 +81,8 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
         progress.idle += 3 * (step is None and complete)
         return step
     request, share_out = merge_ties(_request(view, unit, pull, hessian))
+    if progress.idle and np.abs(request.u[request.program.in_cone()]).max(initial=0.0) > 1e4:
+        request = request._replace(u=4 * request.u)  # where constraints only touch, the duals must grow without end
     if not complete and view.plan.band is not None and task.structure.kinked and task.structure.additive:
         request = request._replace(far=50.0)  # so long a step would cross the folded rows anyway
     task.effort.kept_rows, z, u, error = len(view.duals.keys), None, request.u, np.inf

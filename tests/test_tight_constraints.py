@@ -1,0 +1,65 @@
+"""Constraints that leave the coefficients far less room than the data asks for, or a single point."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+from support import CORE_LOSSES, make_data
+
+import lossform as lf
+
+X, y = make_data(80, 3)
+W = np.array([[1.0, 0.0, 5.0], [2.0, 3.0, 0.5]])
+
+# Each has g(t·b, t) = t²·g(b, 1).
+BUDGETS = {
+    "sum_squares": lambda b, t: cp.sum_squares(b),
+    "sum": lambda b, t: cp.sum(b**2),
+    "written out": lambda b, t: b[0] ** 2 + 3 * b[1] ** 2 + cp.sum_squares(b[2:]) / 7,
+    "dot": lambda b, t: W[1] @ b**2,
+    "matrix": lambda b, t: W @ b**2,
+    "multiply": lambda b, t: cp.sum(cp.multiply(1e9 * W[1], b**2) / 1e9),
+    "max": lambda b, t: cp.max(b**2),
+    "powers": lambda b, t: cp.sum(b**4 / t**2 + t**0.5 * cp.abs(b) ** 1.5),
+    "huber": lambda b, t: cp.sum(cp.huber(b, t / 4)),
+    "wide huber": lambda b, t: cp.sum(cp.huber(b, 1e9 * t)),
+    "elastic net": lambda b, t: cp.sum_squares(b) + t * cp.norm1(b),
+}
+
+
+@pytest.mark.parametrize("t", [1e-3, 1e-9])
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_tight_budget_agrees_with_cvxpy_in_its_own_units(name, t):
+    g, centred, b = BUDGETS[name], X - X.mean(axis=0), cp.Variable(3)
+    rule = (g if name != "wide huber" else BUDGETS["sum"])(b, 1.0) <= 1
+    # With coef = t·b, the loss is a constant plus t times this.
+    cp.Problem(cp.Minimize((t * cp.sum_squares(centred @ b) / 2 - y @ centred @ b) / 100), [rule]).solve(
+        "CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10
+    )
+    fit = lf.fit(X, y, lf.L2(), constraints=lambda m: g(m.coef, t) <= t**2)
+    np.testing.assert_allclose(fit.coef / t, b.value, atol=1e-4)
+    np.testing.assert_allclose(fit.duals[0] * t / 100, rule.dual_value, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_budget_of_zero_leaves_the_intercept(name):
+    fit = lf.fit(X, y, lf.L2(), constraints=lambda m: BUDGETS[name](m.coef, 1.0) <= 0)
+    assert (fit.coef == 0).all() and fit.intercept == pytest.approx(y.mean())
+    assert np.isinf(fit.duals[0]).any() == (name != "elastic net")
+
+
+def test_a_norm_held_at_zero_has_a_finite_dual():
+    fit = lf.fit(X, y, lf.L2(), constraints=lambda m: cp.norm2(m.coef) <= 0)
+    assert np.linalg.norm(X.T @ (y - y.mean())) * (1 - 1e-6) <= fit.duals[0] < np.inf
+
+
+@pytest.mark.parametrize("loss", CORE_LOSSES)
+@pytest.mark.parametrize(
+    "rules, point",
+    [
+        (lambda m: [cp.norm2(m.coef) <= 1, m.coef[1] >= 1], [0, 1, 0]),
+        (lambda m: [cp.sum(m.coef) == 1, cp.sum_squares(m.coef) <= 1 / 3], [1 / 3] * 3),
+        (lambda m: [cp.norm2(m.coef) <= 1, cp.norm2(m.coef - np.array([2, 0, 0])) <= 1], [1, 0, 0]),
+    ],
+)
+def test_constraints_that_only_touch_give_their_one_point(loss, rules, point):
+    np.testing.assert_allclose(lf.fit(X, y, CORE_LOSSES[loss], constraints=rules).coef, point, atol=1e-6)
