@@ -235,3 +235,11 @@ def test_two_opposite_inequalities_share_the_dual_of_their_equation(total):
     pair = lf.fit(X, y, lf.L2(), constraints=lambda m: [cp.sum(m.coef) <= total, cp.sum(m.coef) >= total])
     equation = lf.fit(X, y, lf.L2(), constraints=lambda m: cp.sum(m.coef) == total)
     assert min(pair.duals) == 0 and pair.duals[0] - pair.duals[1] == pytest.approx(equation.duals[0])
+
+
+def test_a_penalty_that_falls_ever_more_slowly_is_named():
+    def reward(m):
+        return -cp.sum(cp.sqrt(m.coef))
+
+    with pytest.raises(lf.NotConverged, match="penalty reward can fall for ever"):
+        lf.fit(np.column_stack([X, 0 * y]), y, penalty=reward)

@@ -10,7 +10,7 @@ from lossform.data.survey import Survey
 from lossform.errors import Infeasible, NotConverged, Unbounded
 from lossform.result import Fit
 from lossform.solve.approach import first_guess, minimise
-from lossform.solve.explain import explain_infeasible, explain_unbounded, explain_unsupported
+from lossform.solve.explain import explain_infeasible, explain_stall, explain_unbounded, explain_unsupported
 from lossform.solve.focus import Focus
 from lossform.solve.loop import Stalled
 from lossform.solve.posing import lift, pose, tasks
@@ -90,13 +90,7 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
     best = min(outcomes, key=lambda outcome: outcome.view.rank)
     if settings.seconds_left < 0:
         return best._replace(status="time_limit")
-    view, remedy = best.view, "Try another solver or a larger tol" if settings.solver == "auto" else 'Use solver="auto"'
-    raise NotConverged(
-        f"{settings.solver} did not reach tol={settings.tol:g}: the best point has gap {view.gap:.1e} and "
-        f"violation {view.violation:.1e} (the backend's status: {view.task.effort.status or 'none'}). "
-        f"{remedy}; the error's .fit holds that point.",
-        None if view.overshot else report(best),
-    )
+    raise NotConverged(explain_stall(best.view), None if best.view.overshot else report(best))
 
 
 def _attempt(task: Task, declared: Declaration, start: Array | None) -> Outcome:

@@ -1,4 +1,4 @@
-"""Which terms are to blame when a model is infeasible, unbounded, or beyond a backend."""
+"""Which terms are to blame when a model is infeasible, unbounded, unsolved, or beyond a backend."""
 
 import re
 import warnings
@@ -11,6 +11,7 @@ import cvxpy as cp
 from lossform.errors import Infeasible, InputError, Unbounded
 from lossform.solve import backends
 from lossform.solve.request import Settings
+from lossform.solve.view import View
 from lossform.terms.declaration import Declaration
 from lossform.terms.program import Program
 
@@ -31,6 +32,19 @@ def explain_unbounded(declared: Declaration, fails: Callable[[Declaration], bool
     return Unbounded(
         f"The objective is unbounded: {culprit} falls for ever as the variables grow. "
         "Add a constraint or a penalty that stops it, or check its sign."
+    )
+
+
+def explain_stall(best: View) -> str:
+    settings, costs = best.task.settings, best.task.frame.side.declared.costs
+    remedy = "Try another solver or a larger tol" if settings.solver == "auto" else 'Use solver="auto"'
+    # A term that falls ever more slowly, as −log does, leaves no proof that it is unbounded.
+    suspects = [what for what, form in costs if not (isinstance(form, Program) or form.is_nonneg() or form.is_pwl())]
+    hint = f" If {' or '.join(suspects)} can fall for ever, add a constraint that stops it." if suspects else ""
+    return (
+        f"{settings.solver} did not reach tol={settings.tol:g}: the best point has gap {best.gap:.1e} and "
+        f"violation {best.violation:.1e} (the backend's status: {best.task.effort.status or 'none'}). "
+        f"{remedy}; the error's .fit holds that point.{hint}"
     )
 
 
