@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import EPS, Array
 from lossform.solve.balance import imbalance
 from lossform.solve.kkt import Errors, Yardstick, errors, infeasibility
 from lossform.solve.small import Folded, Small
@@ -53,6 +53,23 @@ class Certificate:
         return gap, found.u
 
     @property
+    def cone_error(self) -> float:
+        """The largest error in a cone, relative to its size."""
+        program, size = self.small.program, self.yardstick.size
+        primal = errors(program, self.u, size, self.pull, trust=1e-4).primal
+        return float((np.abs(primal) / size)[program.in_cone()].max(initial=EPS))
+
+    @property
+    def cone_weights(self) -> tuple[float, float]:
+        """The largest dual of a cone: over the weakest pull of the data, and over all that could oppose it."""
+        frame, in_cone, first = self.task.frame, self.small.program.in_cone(), len(self.task.frame.program.b)
+        largest, data = np.abs(self.u[in_cone]).max(initial=0.0), self.pull * frame.mass[frame.mass > 0]
+        linear = (np.abs(self.u) * self.small.noise / ROUNDING)[:first] @ ~in_cone[:first]
+        others = (abs(self.small.side_value) / self.task.survey.rows.weight + linear) / self.gauge.spread
+        coefs = self.pull * self.task.exposure[1:] @ frame.reach[1 : len(frame.T)] / self.gauge.spread
+        return largest / data.min(initial=self.pull), largest / (coefs + others)
+
+    @property
     def _is_exact(self) -> bool:
         side, rounding = self.task.frame.side, self.gauge.noise * self.folded.pull * self.task.survey.rows.weight
         return bool(side.parts and not side.has_loss and abs(self.folded.loss) <= 100 * rounding)
@@ -80,7 +97,8 @@ class Certificate:
             rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
         costs = np.abs(frame.program.c[k:])  # if the objective may fall for ever, the slightest of them counts
-        force[k:] += costs[costs > 0].min(initial=1e-6 * self.pull) if frame.side.may_fall else 1e-6 * self.pull
+        least = 1e-6 * self.pull * frame.mass[frame.mass > 0].min(initial=1.0)
+        force[k:] += costs[costs > 0].min(initial=least) if frame.side.may_fall else least
         if frame.side.has_loss:
             force[:k] += rounding
         else:

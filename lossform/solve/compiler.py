@@ -1,8 +1,8 @@
 """CVXPY expressions and constraints as one program, with the way back to their values and duals."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -21,40 +21,48 @@ from lossform.terms.trees import substitute
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
 
 
+class Variables(NamedTuple):
+    """What the expressions are written on: the vector x, and a twin of each of the user's own variables."""
+
+    x: cp.Variable
+    own: list[tuple[str, cp.Variable, slice]]  # name, twin and place in x
+    integer: Array
+
+    def values(self, x: Array) -> dict[str, Any]:
+        x = x.copy()
+        x[self.integer] = x[self.integer].round()
+        return {name: x[place].reshape(twin.shape, order="F")[()] for name, twin, place in self.own}
+
+    def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
+        self.x.save_value(np.resize(x, self.x.size))
+        for (_, twin, _), value in zip(self.own, self.values(x).values(), strict=True):
+            twin.save_value(np.asarray(value))
+        return [tree.value for tree in trees]
+
+
 @dataclass(frozen=True, eq=False)
 class Compiled:
     """The program's variables are θ, then the user's own, then CVXPY's."""
 
     program: Program
-    x: cp.Variable
-    cost: Any  # written on x and the twins, as are the constraints
+    variables: Variables
+    rescaler: Rescaler
+    cost: Any
     curved: list[Any]  # the inequalities that are not affine
-    own: list[tuple[str, cp.Variable, slice]]  # name, twin and place in x
     readers: list[list[tuple[Matrix, Array]]]  # for each part of each constraint's dual: rate·(u·E), as (E, rate)
     constant: float
-
-    def variables(self, x: Array) -> dict[str, Any]:
-        x = x.copy()
-        x[self.program.integer] = x[self.program.integer].round()
-        return {name: x[place].reshape(twin.shape, order="F")[()] for name, twin, place in self.own}
-
-    def _evaluate(self, trees: list[Any], x: Array) -> list[Any]:
-        self.x.save_value(np.resize(x, self.x.size))
-        for (_, twin, _), value in zip(self.own, self.variables(x).values(), strict=True):
-            twin.save_value(np.asarray(value))
-        return [tree.value for tree in trees]
 
     def _jitter(self, trees: list[Any], x: Array, values: list[Any]) -> list[Any]:
         """How far the values move when x does by a billionth."""
         shakes = np.random.default_rng(0).uniform(-1e-9, 1e-9, (2, len(x)))
-        moved = [self._evaluate(trees, x + x * shake) for shake in shakes]
+        moved = [self.variables.evaluate(trees, x + x * shake) for shake in shakes]
         return [
             np.nan_to_num(np.abs(a - value) + np.abs(b - value)) for value, a, b in zip(values, *moved, strict=True)
         ]
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
-        value = float(self._evaluate([self.cost], x)[0])
+        value = float(self.variables.evaluate([self.cost], x)[0])
         return value if np.isfinite(value) else self.program.value(x) + self.constant  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
@@ -69,7 +77,7 @@ class Compiled:
 
     def violation(self, x: Array) -> float:
         sides = [side for constraint in self.curved for side in constraint.args]
-        values = self._evaluate(sides, x)
+        values = self.variables.evaluate(sides, x)
         sizes = [
             np.abs(value) + 1e7 * jitter for value, jitter in zip(values, self._jitter(sides, x, values), strict=True)
         ]
@@ -91,10 +99,12 @@ def compile_terms(
     constraints: list[cp.Constraint],
     block: Block | None,
     typical: list[Array],
+    near: Array | None,
     origin: Array,
 ) -> Compiled:
-    """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size.
-    Both are for the data less `origin`, as is the program, so that no offset is summed over rows and rounded.
+    """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size,
+    and `near` is an earlier answer. All are for the data less `origin`, as is the program, so that no offset is
+    summed over rows and rounded.
 
     Everything is written on one vector x, so that the columns are known. Each constraint also gets a
     variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
@@ -133,12 +143,13 @@ def compile_terms(
                 flat = np.ravel_multi_index(tuple(index), var.shape or (1,), order="F") + place.start
                 integer += np.atleast_1d(flat).tolist()
                 links += [x[flat] >= 0, x[flat] <= 1] if index is var.boolean_idx else []
-    rescaled = Rescaler(x, [np.pad(theta, (0, x.size - len(theta))) for theta in typical])
+    variables = Variables(x, places, np.array(integer, dtype=np.intp))
+    rescaler = Rescaler(variables.evaluate, [np.pad(theta, (0, kept - len(theta))) for theta in typical], near)
     cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
 
     marked, markers = [], []
     for given in constraints:
-        constraint, rate = rescaled.constraint(given)
+        constraint, rate = rescaler.constraint(given)
         slots = [take(shape) for shape in _dual_shapes(constraint)]
         args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
         if _is_ball(constraint):  # one cone with a constant bound, which shows how far the variables can move
@@ -150,7 +161,8 @@ def compile_terms(
         markers.append([(place, np.broadcast_to(sign * rate, slot.shape)) for slot, place in slots])
 
     rows = marked + links or [0 * x[0] >= -1]  # SCS needs one
-    problem = cp.Problem(cp.Minimize(rescaled.tree(cost) + 0 * cp.sum(x)), rows)
+    objective = (replace(rescaler, atoms=[]) if cost.is_qpwa() else rescaler).tree(cost)  # a quadratic needs no cone
+    problem = cp.Problem(cp.Minimize(objective + 0 * cp.sum(x)), rows)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -163,9 +175,9 @@ def compile_terms(
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [[(A[:, first + at.start : first + at.stop], rate) for at, rate in marker] for marker in markers]
     program = _program(data, A, columns, len(columns) - m.p <= DENSE_VARIABLES)
-    program = program._replace(integer=np.array(integer, dtype=np.intp), grain=np.ones(len(integer)))
+    program = program._replace(integer=variables.integer, grain=np.ones(len(integer)))
     curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
-    return Compiled(program, x, cost, curved, places, readers, float(inverse[-1]["offset"]))
+    return Compiled(program, variables, rescaler, cost, curved, readers, float(inverse[-1]["offset"]))
 
 
 def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:

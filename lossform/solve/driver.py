@@ -85,7 +85,7 @@ def _attempts(declared: Declaration, survey: Survey, settings: Settings, start: 
             return outcome
         failed.append(outcome.view)
         outcomes.append(outcome)
-        if settings.seconds_left < 0 or settings.options:
+        if settings.seconds_left < 0 or (settings.options and outcome.view.misscaling <= 1):
             break
     best = min(outcomes, key=lambda outcome: outcome.view.rank)
     if settings.seconds_left < 0:

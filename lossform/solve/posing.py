@@ -1,6 +1,6 @@
 """The ways to pose a fit. The check depends on none of them, so the next can be tried when one fails."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from lossform.solve.task import Residuals, Task, typical_slope
 from lossform.solve.view import View
 from lossform.terms.declaration import Declaration
 
+MAX_RESCALINGS = 12
 MAX_LIFTED = 402  # variables, as for 200 independent columns; each of some hundreds of steps factorises that many
 
 
@@ -51,23 +52,34 @@ def lift(task: Task) -> Task | None:
 
 def tasks(declared: Declaration, survey: Survey, settings: Settings, failed: list[View]) -> Iterator[Task]:
     """The caller adds the best view of each task that fails to `failed`."""
+    out = None if survey.rows.lazy else Residuals(np.empty(survey.rows.n))
+    task, tries = partial(pose, declared, survey, settings, Effort(), out), iter(range(MAX_RESCALINGS))
+    for way in _ways(task, declared, survey, settings, failed):
+        yield way
+        # Again, with the user's expressions and the coefficients' units scaled for the point just found.
+        while (view := failed[-1]).misscaling > 1 and next(tries, None) is not None:
+            coef = slice(1, len(view.theta))
+            near = view.raised(view.task.frame.reach[coef] / 1e4)  # a value below that may be only noise
+            yield task(way.frame.side.has_loss, 10 * np.abs(near[coef]), near)
+
+
+def _ways(
+    task: Callable[..., Task], declared: Declaration, survey: Survey, settings: Settings, failed: list[View]
+) -> Iterator[Task]:
     rows, given = survey.rows, declared.loss_structure
-    out = None if rows.lazy else Residuals(np.empty(rows.n))
-    task = partial(pose, declared, survey, settings, Effort(), out)
     whole = given is None or (given.curved and not settings.reduce and not settings.is_native)
     # In the data's own units.
     yield (first := task(whole))
     side = first.frame.side
     if side.parts and not len(side.program.integer):
         # With the data and the side each in its own coordinates.
-        if lifted := lift(first):
-            yield lifted
-        # With the user's expressions scaled for the point just found.
-        for _ in range(2 * bool(side.compiled and side.program.cones)):
-            yield task(whole, near=failed[-1].theta)
+        lifted = filter(None, [lift(first)])
+        if not (side.compiled and side.compiled.rescaler.atoms):  # that cannot mend a power's scale, so it waits
+            yield from lifted
         # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
         for cap in _caps(first):
             yield task(whole, cap)
+        yield from lifted
         # With each capped at the size that it has in the best point so far.
         for _ in range(4):
             best = min(failed, key=lambda view: view.objective if view.violation < 1e-3 else np.inf)

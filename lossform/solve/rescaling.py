@@ -3,7 +3,9 @@
 CVXPY's cone for a power compares its argument with 1, and loses digits if that is far larger or smaller.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import cvxpy as cp
 import numpy as np
@@ -17,9 +19,26 @@ from lossform.terms.trees import rewrite, summands
 POWERS = Power, HuberAtom, cp.atoms.quad_over_lin
 
 
-class Rescaler(NamedTuple):
-    x: cp.Variable
-    points: list[Array]  # values of x of the expected size
+@dataclass(frozen=True, eq=False)
+class Rescaler:
+    evaluate: Callable[[list[Any], Array], list[Any]]  # expressions, at a point
+    typical: list[Array]  # points of the expected size
+    near: Array | None  # a point near the solution, if one is known
+    atoms: list[tuple[Any, Any, Array]] = field(default_factory=list)  # each with its argument's bound and scale
+
+    def magnification(self, x: Array, raised: Array, weight: float, excess: float) -> float:
+        """How many times larger an error in the cones is, as a share of the atoms' values at x.
+
+        No scale need be smaller than at `raised`. `weight` and `excess` are the certificate's `cone_weights`.
+        """
+        worst = 1.0
+        for node, most, s in self.atoms:
+            size, enough = (np.minimum(self._size(node, _around(point)), most) for point in (x, raised))
+            off = np.maximum(size / s, s / np.maximum(size, enough))
+            factors = np.minimum(off ** max(_exponent(node), 2.0), off * weight)  # a light cone moves the fit less
+            # A power has no slope at 0, but an error in a cone whose dual is in excess gives it one.
+            worst = max(worst, np.where(size > 0, factors, np.minimum(off, excess / 100) ** 2).max())
+        return worst
 
     def tree(self, tree: Any) -> Any:
         return rewrite(tree, self._atom)
@@ -69,29 +88,42 @@ class Rescaler(NamedTuple):
         square = isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
         if not (square or isinstance(node, Power | HuberAtom)) or node.is_constant():
             return node
-        e, p = node.args[0], float(node.p.value) if isinstance(node, Power) else 2.0
-        divisor, sizes = float(node.args[1].value) if square else 1.0, []
-        for point in self.points:
-            self.x.save_value(point)
-            sizes.append(np.abs(e.value))
-        s = np.nan_to_num(np.max(sizes, axis=0), posinf=0.0)
-        if isinstance(node, Power) and np.size(s) < self.x.size and np.shape(top) in ((), e.shape):
-            most = np.power(top, 1 / p) if p > 1 else np.inf
-        else:
-            s = np.max(s) if square else np.median(s) or np.max(s)
-            most = np.power(np.max(top) * divisor, 1 / p) if p > 1 else np.inf
+        e, p, divisor = node.args[0], _exponent(node), float(node.args[1].value) if square else 1.0
+        s = self._size(node, self.typical)
+        if self.near is not None:
+            s = np.where((found := self._size(node, _around(self.near))) > 0, found, s)
+        top = top if np.shape(top) == np.shape(s) else np.max(top)
+        most = np.power(top * divisor, 1 / p) if p > 1 else np.inf
         if isinstance(node, HuberAtom) and most >= node.M.value:  # its straight part reaches further
-            most = np.max(top) / node.M.value
+            most = top / node.M.value
         if not np.any(most):  # |e| vanishes where f(e) does, and has a slope there
             size = np.where(s > 0, s, 1.0) ** (p - 1) / divisor
             return cp.multiply(size, cp.sum(cp.abs(e), node.axis, node.keepdims) if square else cp.abs(e))
         s = np.where(s > 0, np.minimum(s, most), most)
         s = np.where((s > 0) & (s < np.inf), s, 1.0)
+        self.atoms.append((node, most, s))
         if square:
             return s**2 / divisor * node.copy([e / s, cp.Constant(1.0)])
         if isinstance(node, Power):
             return cp.multiply(s**p, node.copy([e / s]))
         return s**2 * cp.huber(e / s, min(node.M.value, 2 * most) / s)
+
+    def _size(self, node: Any, points: list[Array]) -> Any:
+        """Of an atom's argument: for each entry of a power, unless they outnumber the variables, as residuals do."""
+        sizes = np.max([np.abs(self.evaluate(node.args[:1], point)[0]) for point in points], axis=0)
+        sizes = np.nan_to_num(sizes, posinf=0.0)
+        if isinstance(node, Power) and sizes.size <= 2 * len(self.typical[0]):
+            return sizes
+        return sizes.max() if isinstance(node, cp.atoms.quad_over_lin) else np.median(sizes) or sizes.max()
+
+
+def _around(x: Array) -> list[Array]:
+    """Points within a millionth of x, so that what cancels at x keeps a size."""
+    return list(x * np.random.default_rng(0).uniform(1 - 1e-6, 1 + 1e-6, (2, len(x))))
+
+
+def _exponent(node: Any) -> float:
+    return float(node.p.value) if isinstance(node, Power) else 2.0
 
 
 def _as_power_of_norm(k: float, node: Any) -> tuple[float, Any, float] | None:

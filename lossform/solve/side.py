@@ -39,7 +39,7 @@ class Side:
         has_loss: bool,
         near: Array | None = None,
     ) -> "Side":
-        """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the θ `near`."""
+        """Expressions are scaled for coefficients of the data's size, up to `cap`, or for the point `near`."""
         m, rows = declared.m, survey.rows
         costs = [cost.form for cost in declared.costs]
         trees = [form for form in costs if not isinstance(form, Program)]
@@ -61,8 +61,7 @@ class Side:
                 survey.levels.spread / survey.shape.spread, cap
             )
             typical = [np.append(survey.levels.middle * m.has_intercept, coef) for coef in coefs]
-            typical = typical if near is None else [near + 1e-6 * (theta - near) for theta in typical]
-            compiled = compile_terms(m, trees, constraints, block, typical, survey.origin)
+            compiled = compile_terms(m, trees, constraints, block, typical, near, survey.origin)
         limits = [form.program() for form in forms if isinstance(form, Limit)]
         return cls(
             declared,

@@ -1,10 +1,11 @@
 """One pass at a point, and all that follows from it: the small problem there, and the check of that point."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lossform.data.arrays import Array, weighted_median
+from lossform.data.arrays import Array, row_max, weighted_median
 from lossform.solve.certificate import Certificate
 from lossform.solve.fold import PART, Plan, fold
 from lossform.solve.small import Duals, Folded, Small
@@ -81,6 +82,24 @@ class View:
         folded, weight = self.folded, self.task.survey.rows.weight
         return 1e-12 * (abs(folded.loss) + abs(self.small.side_value)) + self.gauge.noise * folded.pull * weight
 
+    @cached_property
+    def misscaling(self) -> float:
+        """Above 1 if the cones of the user's expressions were scaled for a point of another size."""
+        compiled = self.task.frame.side.compiled
+        if self.overshot or not (compiled and compiled.rescaler.atoms):
+            return 0.0
+        return compiled.rescaler.magnification(self.x, self.raised(0.0), *self.certificate.cone_weights) / 10
+
+    def raised(self, least: Array | float) -> Array:
+        """x with no coefficient smaller than `least`, or negligible beside the others, or beside y's rounding."""
+        compiled, x, coef = self.task.frame.side.compiled, self.x.copy(), slice(1, len(self.theta))
+        assert compiled is not None
+        sizes, exposure = np.abs(x[coef]) * (row_max(compiled.program.A.T)[coef] > 0), self.task.exposure[coef]
+        least = np.fmax(least, 1e-3 * np.fmin(sizes.max(), (sizes * exposure).max() / exposure))
+        least = np.fmax(least, np.where(exposure > 0, 10 * ROUNDING * self.gauge.spread / exposure, 0.0))
+        x[coef] = np.copysign(np.maximum(np.abs(x[coef]), least), x[coef])
+        return x
+
     def check_expressions(self) -> None:
         """The cones stand for the user's expressions only if they are well scaled, so check those too."""
         side = self.task.frame.side
@@ -88,6 +107,7 @@ class View:
             x = self.x[: len(side.compiled.program.c)]
             excess = side.compiled.understatement(x)
             self.gap = max(self.gap, excess / self.task.survey.rows.weight / self.certificate.worth)
+            self.gap = max(self.gap, self.certificate.cone_error * self.misscaling)
             self.violation, self.objective = max(self.violation, side.compiled.violation(x)), self.objective + excess
 
     def tilt(self, change: Array) -> None:

@@ -1,4 +1,4 @@
-"""Constraints that leave the coefficients far less room than the data asks for, or a single point."""
+"""Terms that leave the coefficients far less room than the data asks for, or a single point."""
 
 import cvxpy as cp
 import numpy as np
@@ -63,3 +63,27 @@ def test_a_norm_held_at_zero_has_a_finite_dual():
 )
 def test_constraints_that_only_touch_give_their_one_point(loss, rules, point):
     np.testing.assert_allclose(lf.fit(X, y, CORE_LOSSES[loss], constraints=rules).coef, point, atol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e2, 1e4, 1e6, 1e12])
+def test_a_ball_that_is_multiplied_out_is_the_same_ball(unit):
+    ball = lf.fit(X, y * unit, lf.L2(), constraints=lambda m: cp.norm2(m.coef + np.array([0.5, 0, 0])) <= 1.25**0.5)
+    fit = lf.fit(X, y * unit, lf.L2(), constraints=lambda m: cp.sum(m.coef**2) + m.coef[0] <= 1)
+    np.testing.assert_allclose(fit.coef, ball.coef, atol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e3, 1e6, 1e12])
+@pytest.mark.parametrize("p", [1.5, 3, 4])
+def test_a_heavy_power_penalty_balances_the_gradient(p, unit):
+    fit = lf.fit(X, y * unit, lf.L2(), lambda m: 80 * unit * cp.sum(cp.abs(m.coef) ** p))
+    gradient = (X - X.mean(axis=0)).T @ (y * unit - X @ fit.coef)
+    expected = np.sign(gradient) * np.abs(gradient / (80 * unit * p)) ** (1 / (p - 1))
+    np.testing.assert_allclose(fit.coef, expected, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
+def test_a_power_of_an_own_variable_is_scaled_too(unit):
+    b = cp.Variable(3)
+    direct = lf.fit(X, y, lf.L2(), lambda m: 50 * cp.sum(cp.abs(m.coef) ** 3))
+    fit = lf.fit(X, y, lf.L2(), lambda m: 50 * cp.sum(cp.abs(b) ** 3) / unit**3, lambda m: b == unit * m.coef)
+    np.testing.assert_allclose(fit.coef, direct.coef, atol=1e-6)
