@@ -97,7 +97,7 @@ class Certificate:
             rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
         costs = np.abs(frame.program.c[k:])  # if the objective may fall for ever, the slightest of them counts
-        least = 1e-6 * self.pull * frame.mass[frame.mass > 0].min(initial=1.0)
+        least = 0.1 * self.pull * frame.mass[frame.mass > 0].min(initial=1e-5)  # below every pull of the data
         force[k:] += costs[costs > 0].min(initial=least) if frame.side.may_fall else least
         if frame.side.has_loss:
             force[:k] += rounding
