@@ -87,3 +87,11 @@ def test_a_power_of_an_own_variable_is_scaled_too(unit):
     direct = lf.fit(X, y, lf.L2(), lambda m: 50 * cp.sum(cp.abs(m.coef) ** 3))
     fit = lf.fit(X, y, lf.L2(), lambda m: 50 * cp.sum(cp.abs(b) ** 3) / unit**3, lambda m: b == unit * m.coef)
     np.testing.assert_allclose(fit.coef, direct.coef, atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [X[:6], 0 * X[:6]])
+@pytest.mark.parametrize("loss", [lf.L2(), lambda r: cp.sum_largest(cp.square(r), 3)])
+@pytest.mark.parametrize("penalty", [lambda b: cp.sum_squares(b) + 9 * cp.norm2(b), lambda b: cp.norm1(b) ** 2])
+def test_a_constant_y_leaves_own_terms_at_zero(columns, loss, penalty):
+    fit = lf.fit(columns, [3.0] * 6, loss, lambda m: penalty(m.coef), lambda m: cp.sum_squares(m.coef) <= m.intercept)
+    np.testing.assert_allclose(fit.theta, [3, 0, 0, 0], atol=1e-6)

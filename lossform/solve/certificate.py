@@ -62,12 +62,12 @@ class Certificate:
     @property
     def cone_weights(self) -> tuple[float, float]:
         """The largest dual of a cone: over the weakest pull of the data, and over all that could oppose it."""
-        frame, in_cone, first = self.task.frame, self.small.program.in_cone(), len(self.task.frame.program.b)
-        largest, data = np.abs(self.u[in_cone]).max(initial=0.0), self.pull * frame.mass[frame.mass > 0]
-        linear = (np.abs(self.u) * self.small.noise / ROUNDING)[:first] @ ~in_cone[:first]
-        others = (abs(self.small.side_value) / self.task.survey.rows.weight + linear) / self.gauge.spread
-        coefs = self.pull * self.task.exposure[1:] @ frame.reach[1 : len(frame.T)] / self.gauge.spread
-        return largest / data.min(initial=self.pull), largest / (coefs + others)
+        task, frame, spread, in_cone = self.task, self.task.frame, self.gauge.spread, self.small.program.in_cone()
+        largest, pull = np.abs(self.u[in_cone]).max(initial=0.0), max(self.pull, task.slope_at(spread))
+        linear = (np.abs(self.u) * self.small.noise / ROUNDING * ~in_cone)[: len(frame.program.b)].sum()
+        others = (abs(self.small.side_value) / task.survey.rows.weight + linear) / spread
+        data = pull * (task.exposure[1:] @ frame.reach[1 : len(frame.T)] / spread or 1.0)
+        return largest / (pull * frame.mass[frame.mass > 0].min(initial=1.0)), largest / (data + others)
 
     @property
     def _is_exact(self) -> bool:
@@ -97,7 +97,8 @@ class Certificate:
             rounding += 100 * ROUNDING * frame.reach[0] * frame.program.P.diagonal()[:k] / self.tol
         force, share = np.abs(small.program.c) + 1e-300, np.ones(len(small.program.c))
         costs = np.abs(frame.program.c[k:])  # if the objective may fall for ever, the slightest of them counts
-        least = 0.1 * self.pull * frame.mass[frame.mass > 0].min(initial=1e-5)  # below every pull of the data
+        pull = max(self.pull, folded.curvature * gauge.noise)
+        least = 0.1 * pull * frame.mass[frame.mass > 0].min(initial=1e-5)  # below every pull of the data
         force[k:] += costs[costs > 0].min(initial=least) if frame.side.may_fall else least
         if frame.side.has_loss:
             force[:k] += rounding

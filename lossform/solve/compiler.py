@@ -16,7 +16,7 @@ from lossform.errors import InputError
 from lossform.solve.rescaling import Rescaler
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import substitute
+from lossform.terms.trees import substitute, summands
 
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
 
@@ -161,7 +161,8 @@ def compile_terms(
         markers.append([(place, np.broadcast_to(sign * rate, slot.shape)) for slot, place in slots])
 
     rows = marked + links or [0 * x[0] >= -1]  # SCS needs one
-    objective = (replace(rescaler, atoms=[]) if cost.is_qpwa() else rescaler).tree(cost)  # a quadratic needs no cone
+    unrecorded = replace(rescaler, atoms=[])  # a quadratic cost needs no cone
+    objective = sum(k * (unrecorded if term.is_qpwa() else rescaler).tree(term) for k, term in summands(cost))
     problem = cp.Problem(cp.Minimize(objective + 0 * cp.sum(x)), rows)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

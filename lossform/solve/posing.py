@@ -74,7 +74,9 @@ def _ways(
     if side.parts and not len(side.program.integer):
         # With the data and the side each in its own coordinates.
         lifted = filter(None, [lift(first)])
-        if not (side.compiled and side.compiled.rescaler.atoms):  # that cannot mend a power's scale, so it waits
+        if side.compiled and side.compiled.rescaler.atoms:  # that cannot mend a power's scale, so it waits
+            yield from (task(whole, near=failed[-1].x) for _ in range(2))
+        else:
             yield from lifted
         # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
         for cap in _caps(first):

@@ -37,7 +37,8 @@ class Rescaler:
             off = np.maximum(size / s, s / np.maximum(size, enough))
             factors = np.minimum(off ** max(_exponent(node), 2.0), off * weight)  # a light cone moves the fit less
             # A power has no slope at 0, but an error in a cone whose dual is in excess gives it one.
-            worst = max(worst, np.where(size > 0, factors, np.minimum(off, excess / 100) ** 2).max())
+            factors = np.where(size > 0, factors, np.minimum(off, excess / 100) ** 2)
+            worst = max(worst, np.where(enough > 0, factors, 1.0).max())
         return worst
 
     def tree(self, tree: Any) -> Any:
@@ -118,8 +119,8 @@ class Rescaler:
 
 
 def _around(x: Array) -> list[Array]:
-    """Points within a millionth of x, so that what cancels at x keeps a size."""
-    return list(x * np.random.default_rng(0).uniform(1 - 1e-6, 1 + 1e-6, (2, len(x))))
+    """Points within a thousandth of x, so that what cancels at x keeps a size."""
+    return list(x * np.random.default_rng(0).uniform(0.999, 1.001, (2, len(x))))
 
 
 def _exponent(node: Any) -> float:

@@ -88,17 +88,23 @@ class View:
         compiled = self.task.frame.side.compiled
         if self.overshot or not (compiled and compiled.rescaler.atoms):
             return 0.0
+        if self.gauge.sizes[-1] + self.task.exposure[1:] @ self.gauge.terms[1:] <= self.gauge.noise:
+            return 0.0  # y is constant, so there is no scale to find
         return compiled.rescaler.magnification(self.x, self.raised(0.0), *self.certificate.cone_weights) / 10
 
     def raised(self, least: Array | float) -> Array:
-        """x with no coefficient smaller than `least`, or negligible beside the others, or beside y's rounding."""
-        compiled, x, coef = self.task.frame.side.compiled, self.x.copy(), slice(1, len(self.theta))
+        """x with no coefficient below `least`, and nothing negligible beside its fellows or y's rounding."""
+        compiled, d, exposure = self.task.frame.side.compiled, len(self.theta), self.task.exposure
         assert compiled is not None
-        sizes, exposure = np.abs(x[coef]) * (row_max(compiled.program.A.T)[coef] > 0), self.task.exposure[coef]
-        least = np.fmax(least, 1e-3 * np.fmin(sizes.max(), (sizes * exposure).max() / exposure))
-        least = np.fmax(least, np.where(exposure > 0, 10 * ROUNDING * self.gauge.spread / exposure, 0.0))
-        x[coef] = np.copysign(np.maximum(np.abs(x[coef]), least), x[coef])
-        return x
+        sizes = np.abs(self.x)
+        floors = np.zeros(len(sizes))
+        floors[:d] = np.where(exposure > 0, 10 * ROUNDING * self.gauge.spread / exposure, 0.0)
+        used = sizes[1:d] * (row_max(compiled.program.A.T)[1:d] > 0)
+        fellows = np.fmin(used.max(), (used * exposure[1:]).max() / exposure[1:])  # in value, and in effect
+        floors[1:d] = np.fmax(floors[1:d], np.fmax(least, 1e-3 * fellows))
+        for _, _, place in compiled.variables.own:
+            floors[place] = 1e-3 * sizes[place].max()
+        return np.copysign(np.maximum(sizes, floors), self.x)
 
     def check_expressions(self) -> None:
         """The cones stand for the user's expressions only if they are well scaled, so check those too."""
