@@ -95,3 +95,11 @@ def test_a_power_of_an_own_variable_is_scaled_too(unit):
 def test_a_constant_y_leaves_own_terms_at_zero(columns, loss, penalty):
     fit = lf.fit(columns, [3.0] * 6, loss, lambda m: penalty(m.coef), lambda m: cp.sum_squares(m.coef) <= m.intercept)
     np.testing.assert_allclose(fit.theta, [3, 0, 0, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("loss", ["l1", "l2"])
+def test_an_exact_fit_ignores_a_penalty_that_is_zero_there(loss, seed):
+    coef = -np.random.default_rng(seed).random(3)
+    fit = lf.fit(X[:8], X[:8] @ coef + 3, CORE_LOSSES[loss], lambda m: cp.sum(cp.pos(m.coef - 1) ** 3))
+    np.testing.assert_allclose(fit.coef, coef, atol=1e-9)

@@ -13,6 +13,7 @@ from lossform.solve.balance import imbalance
 from lossform.solve.kkt import Errors, Yardstick, errors, infeasibility
 from lossform.solve.small import Folded, Small
 from lossform.solve.task import ROUNDING, Gauge, Task
+from lossform.terms.program import Program
 
 
 class Certificate:
@@ -28,19 +29,21 @@ class Certificate:
 
         self.broken_by = infeasibility(program) if task.frame.side.parts or task.structure.walls else np.empty(0)
         self.violation = float((self.broken_by / self.yardstick.size).max()) if len(self.broken_by) else 0.0
-        self.gap, self.u = self._gap(x, small.u)
+        self.gap, self.u = self._gap(x, small.u, program)
         # An exact fit may need no duals at all, and then the solver's are only noise.
-        if (
-            self.gap > self.tol
-            and small.u.any()
-            and self._is_exact
-            and (bare := self._gap(x, 0 * small.u))[0] <= self.tol
-        ):
+        if self.gap > self.tol and self._is_exact and (bare := self._bare_gap(x))[0] <= self.tol:
             (self.gap, self.u), small.u = bare, 0 * small.u
 
-    def _gap(self, x: Array, u: Array) -> tuple[float, Array]:
+    def _bare_gap(self, x: Array) -> tuple[float, Array]:
+        """With no duals. A cost that is 0, and cannot be less, needs none for its own variables either."""
+        side, program, k = self.task.frame.side, self.small.program, self.task.frame.k
+        if side.has_curved_cost and not (side.may_fall or self.task.structure.peak or side.value(x)):
+            program = program._replace(c=np.where(np.arange(len(program.c)) < k, program.c, 0.0))
+        return self._gap(x, 0 * self.small.u, program)
+
+    def _gap(self, x: Array, u: Array, program: Program) -> tuple[float, Array]:
         """The worst relative error with these duals, and the valid duals nearest to them."""
-        frame, program, size = self.task.frame, self.small.program, self.yardstick.size
+        frame, size = self.task.frame, self.yardstick.size
         found = errors(program, u, size, self.pull, trust=1e-4)
         forces = self.yardstick.forces(program, found.u)
         if frame.links is not None:  # only the imbalance takes the links into account

@@ -75,7 +75,7 @@ def _ways(
         # With the data and the side each in its own coordinates.
         lifted = filter(None, [lift(first)])
         if side.compiled and side.compiled.rescaler.atoms:  # that cannot mend a power's scale, so it waits
-            yield from (task(whole, near=failed[-1].x) for _ in range(2))
+            yield from (task(whole, near=failed[-1].x) for _ in range(2) if len(failed) < 3)
         else:
             yield from lifted
         # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
