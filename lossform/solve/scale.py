@@ -44,20 +44,25 @@ class ScaleSearch:
                 return view
             sides[median > self.s] = view
             if secant.high - secant.low < 1e-12 * self.s:
-                return self._between(view, sides[False], sides[True])
+                if found := self._between(view, sides[False], sides[True]):
+                    return found
+                if self.s > 10 * view.gauge.margin:
+                    break
+                self.s = 0.0  # the jump was only the fits' error: s has sunk below what they resolve
+                continue
             if task.settings.seconds_left < 0:
                 break
             x, duals, self.s = view.x, view.duals, secant.next(self.s, median)
         raise Stalled(view)
 
-    def _between(self, view: View, under: View, over: View) -> View:
+    def _between(self, view: View, under: View, over: View) -> View | None:
         """At this s the fit jumps, so all points between its two ends are optimal. Take the one whose median is s."""
 
         def at(t: float, end: View = view) -> View:
             return Focus(view.task).look(under.x + t * (over.x - under.x), end.duals, end)
 
         t = brentq(lambda t: _median(at(t)) - self.s, 0.0, 1.0)
-        return next((found for end in (under, over) if (found := at(t, end)).passes), view)
+        return next((found for end in (under, over) if (found := at(t, end)).passes), None)
 
     def _at(self, task: Task, s: float, window: tuple[float, float] | None = None) -> Task:
         declared = self.declared
