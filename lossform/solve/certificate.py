@@ -31,7 +31,8 @@ class Certificate:
         self.violation = float((self.broken_by / self.yardstick.size).max()) if len(self.broken_by) else 0.0
         self.gap, self.u = self._gap(x, small.u, program)
         # An exact fit may need no duals at all, and then the solver's are only noise.
-        if self.gap > self.tol and self._is_exact and (bare := self._bare_gap(x))[0] <= self.tol:
+        can_differ = self.gap > self.tol and (small.u.any() or task.frame.side.has_curved_cost)
+        if can_differ and self._is_exact and (bare := self._bare_gap(x))[0] <= self.tol:
             (self.gap, self.u), small.u = bare, 0 * small.u
 
     def _bare_gap(self, x: Array) -> tuple[float, Array]:

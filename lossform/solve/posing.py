@@ -72,16 +72,17 @@ def _ways(
     yield (first := task(whole))
     side = first.frame.side
     if side.parts and not len(side.program.integer):
-        # With the data and the side each in its own coordinates.
-        lifted = filter(None, [lift(first)])
-        if side.compiled and side.compiled.rescaler.atoms:  # that cannot mend a power's scale, so it waits
-            yield from (task(whole, near=failed[-1].x) for _ in range(2) if len(failed) < 3)
-        else:
-            yield from lifted
+        # With the data and the side each in its own coordinates. That cannot mend a power's scale, so then it waits.
+        if not side.has_powers and (lifted := lift(first)):
+            yield lifted
+        # With the powers scaled for the last point, unless rescaling has already been tried twice.
+        while side.has_powers and len(failed) < 3:
+            yield task(whole, near=failed[-1].x)
         # With the coefficients' units capped lower and lower, for terms that hold them far below the data's.
         for cap in _caps(first):
             yield task(whole, cap)
-        yield from lifted
+        if side.has_powers and (lifted := lift(first)):
+            yield lifted
         # With each capped at the size that it has in the best point so far.
         for _ in range(4):
             best = min(failed, key=lambda view: view.objective if view.violation < 1e-3 else np.inf)

@@ -86,7 +86,7 @@ class Rescaler:
         """f(e) as sᵖ·f(e/s), with s the typical size of e given that f(e) ≤ top."""
         if isinstance(node, cp.Parameter):
             return cp.Constant(node.value)
-        square = isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
+        square = _is_sum_of_squares(node)
         if not (square or isinstance(node, Power | HuberAtom)) or node.is_constant():
             return node
         e, p, divisor = node.args[0], _exponent(node), float(node.args[1].value) if square else 1.0
@@ -123,13 +123,17 @@ def _around(x: Array) -> list[Array]:
     return list(x * np.random.default_rng(0).uniform(0.999, 1.001, (2, len(x))))
 
 
+def _is_sum_of_squares(node: Any) -> bool:
+    return isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
+
+
 def _exponent(node: Any) -> float:
     return float(node.p.value) if isinstance(node, Power) else 2.0
 
 
 def _as_power_of_norm(k: float, node: Any) -> tuple[float, Any, float] | None:
     """k·node as (k′, norm, p) with k′·normᵖ, if it is one."""
-    if isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant() and not node.shape:
+    if _is_sum_of_squares(node) and not node.shape:
         return k / float(node.args[1].value), cp.norm2(cp.vec(node.args[0], order="F")), 2.0
     if isinstance(node, Power) and (p := float(node.p.value)) > 1:
         return k, node.args[0] if node.args[0].is_nonneg() else cp.abs(node.args[0]), p

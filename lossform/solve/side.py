@@ -119,6 +119,11 @@ class Side:
         """Whether some rows only define a cost. They always hold, so they can only mislead a proof of infeasibility."""
         return self.compiled is not None and not self.compiled.cost.is_affine()
 
+    @property
+    def has_powers(self) -> bool:
+        """Whether some cones stand for powers, and so suit only points of the size that they were scaled for."""
+        return self.compiled is not None and bool(self.compiled.rescaler.atoms)
+
     def to_user(self, x: Array) -> Array:
         x = x.copy()
         x[0] += self.origin[0] - self.origin[1:] @ x[1 : len(self.origin)]

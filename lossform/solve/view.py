@@ -85,12 +85,13 @@ class View:
     @cached_property
     def misscaling(self) -> float:
         """Above 1 if the cones of the user's expressions were scaled for a point of another size."""
-        compiled = self.task.frame.side.compiled
-        if self.overshot or not (compiled and compiled.rescaler.atoms):
+        side = self.task.frame.side
+        if self.overshot or not side.has_powers:
             return 0.0
         if self.gauge.sizes[-1] + self.task.exposure[1:] @ self.gauge.terms[1:] <= self.gauge.noise:
             return 0.0  # y is constant, so there is no scale to find
-        return compiled.rescaler.magnification(self.x, self.raised(0.0), *self.certificate.cone_weights) / 10
+        assert side.compiled is not None
+        return side.compiled.rescaler.magnification(self.x, self.raised(0.0), *self.certificate.cone_weights) / 10
 
     def raised(self, least: Array | float) -> Array:
         """x with no coefficient below `least`, and nothing negligible beside its fellows or y's rounding."""
@@ -113,7 +114,8 @@ class View:
             x = self.x[: len(side.compiled.program.c)]
             excess = side.compiled.understatement(x)
             self.gap = max(self.gap, excess / self.task.survey.rows.weight / self.certificate.worth)
-            self.gap = max(self.gap, self.certificate.cone_error * self.misscaling)
+            if self.misscaling:
+                self.gap = max(self.gap, self.certificate.cone_error * self.misscaling)
             self.violation, self.objective = max(self.violation, side.compiled.violation(x)), self.objective + excess
 
     def tilt(self, change: Array) -> None:
