@@ -30,6 +30,8 @@ from lossform.terms.losses import (
 )
 from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge, TotalVariation
 
+__version__ = "0.2.0"
+
 __all__ = [
     "L1", "L2", "Bounds", "BreakdownFit", "Built", "EpsilonInsensitive", "Expectile", "Fit", "Fits", "GroupLasso",
     "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss", "LossformError",

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import require_number
 from lossform.data.lazy import read_data, read_in_memory
+from lossform.data.numbers import require_flag, require_number
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.result import Fit
@@ -176,7 +176,11 @@ def read_settings(
         raise InputError(f'solver="{name}" takes no solver_options. Name the CVXPY solver that they are for.')
     seconds = np.inf if time_limit is None else require_number(time_limit, "time_limit", ends="(]")
     return Settings(
-        name, bool(reduce), require_number(tol, "tol", 0, 1), perf_counter() + seconds, solver_options or {}
+        name,
+        require_flag(reduce, "reduce"),
+        require_number(tol, "tol", 0, 1),
+        perf_counter() + seconds,
+        solver_options or {},
     )
 
 

@@ -12,7 +12,8 @@ from scipy.special import ndtri
 
 from lossform.combinatorial.breakdown import CUTOFF
 from lossform.data.arrays import Array, dense
-from lossform.data.inputs import column_number, read_new, read_vector, require_same_index
+from lossform.data.inputs import read_new, read_vector, require_same_index
+from lossform.data.labels import column_number
 from lossform.errors import InputError
 from lossform.result import Fit, column_labels
 from lossform.study.paths import Fits
@@ -43,8 +44,8 @@ def losses(losses: Any, span: float | None = None, ax: Axes | None = None) -> Ax
     return _finish(ax, "residual", "loss")
 
 
-def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> Axes:
-    """The data against one column, with the line of a fit, or of each in a list, dict or table of fits.
+def fit(fits: Any, X: Any, y: Any, column: Any = None, ax: Axes | None = None) -> Axes:
+    """The data against one column, by default the first, with the line of each fit in a list, dict or table.
 
     The first fit's outliers are marked. With several columns, the points are moved by that fit to where they
     would be with the other columns at their medians, and the lines are drawn there.
@@ -62,7 +63,7 @@ def fit(fits: Any, X: Any, y: Any, column: Any = 0, ax: Axes | None = None) -> A
         first = named[0][1]
     require_same_index({"X": X, "y": y})
     p = len(first.coef)
-    X, j = dense(read_new(X, p, first.names)), column_number(column, p, first.names)
+    X, j = dense(read_new(X, p, first.names)), 0 if column is None else column_number(column, p, first.names)
     r = read_vector(y, "y", len(X)) - first.predict(X)
     ends = np.tile(np.median(X, axis=0), (2, 1))
     ends[:, j] = X[:, j].min(), X[:, j].max()

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import column_number, read_new
+from lossform.data.inputs import read_new
+from lossform.data.labels import column_numbers
 from lossform.data.lazy import is_lazy, predict_lazily
 from lossform.data.rows import Names
 from lossform.table import Table
@@ -47,7 +48,7 @@ class Fit:
         residuals: y − prediction, for every row.
         duals: One for each CVXPY constraint, with CVXPY's signs: a list, or a dict if any has a name.
         variables: The values of the user's own CVXPY variables, by name.
-        names: The column names, or None if X had none.
+        names: The column labels as X had them, or None if X had none.
         unidentified: The columns whose coefficients neither the data nor a ridge penalty determines.
         loss: The loss, with δ resolved.
         effort: What the backend itself did.
@@ -76,9 +77,8 @@ class Fit:
                 value.flags.writeable = False
 
     def __getitem__(self, column: Any) -> Any:
-        if isinstance(column, list | tuple):
-            return np.array([self[name] for name in column])
-        return float(self.coef[column_number(column, len(self.coef), self.names)])
+        picked = self.coef[column_numbers(column, len(self.coef), self.names)]
+        return picked if np.ndim(picked) else float(picked)
 
     __iter__ = None  # indexing picks columns; it does not make a fit a sequence
 
@@ -105,10 +105,14 @@ class Fit:
         vars(self).update(state)
         self.__post_init__()
 
+    @property
+    def _title(self) -> str:
+        return "Fit"
+
     def _headline(self) -> list[str]:
         checked = "" if self.gap is None else f", gap {self.gap:.1e}"
         lines = [
-            f"{type(self).__name__}: {self.loss}, {self.status}",
+            f"{self._title}: {self.loss}, {self.status}",
             f"objective {self.objective:.8g}{checked}, solver {self.solver}, {self.seconds:.3g} s",
         ]
         if isinstance(self.duals, dict) and (binding := [str(k) for k, v in self.duals.items() if binds(v)]):
@@ -133,4 +137,4 @@ def binds(dual: Any) -> bool:
 
 
 def column_labels(names: Names, p: int) -> list[str]:
-    return list(names or (f"x{j}" for j in range(p)))
+    return [str(label) for label in names] if names else [f"x{j}" for j in range(p)]

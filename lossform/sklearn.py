@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, Self
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
@@ -13,6 +14,8 @@ from lossform.combinatorial.consensus import ransac
 from lossform.combinatorial.medians import theil_sen
 from lossform.data.arrays import Array
 from lossform.data.inputs import Named, require_same_index
+from lossform.data.labels import pick_columns
+from lossform.data.rows import Names
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.terms.losses import L2, Huber
@@ -57,8 +60,9 @@ class _Estimator(RegressorMixin, BaseEstimator):
             setattr(self, name, _changed(getattr(self, name), path, value))
         return self
 
-    def _fit(self, X: Any, y: Any, method: Callable[..., Any], least_rows: int = 1) -> Self:
-        require_same_index({"X": X, "y": y})
+    def _fit(self, X: Any, y: Any, method: Callable[..., Any], weights: Any = None, least_rows: int = 1) -> Self:
+        require_same_index({"X": X, "y": y, "sample_weight": weights})
+        names = _labels(X)
         # lossform finds NaN during its first pass, which saves scikit-learn's pass for it.
         X, y = validate_data(
             self,
@@ -69,9 +73,8 @@ class _Estimator(RegressorMixin, BaseEstimator):
             ensure_all_finite=False,
             ensure_min_samples=least_rows,
         )
-        names = getattr(self, "feature_names_in_", None)
         model = Model(self.loss, self.penalty, self.constraints, self.fit_intercept)
-        self.fit_ = method(Named(X, None if names is None else tuple(names)), y, model)
+        self.fit_ = method(Named(X, names), y, model)
         self.coef_, self.intercept_ = self.fit_.coef.copy(), self.fit_.intercept
         return self
 
@@ -84,7 +87,10 @@ class _Estimator(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> Array:
         check_is_fitted(self)
-        return validate_data(self, X, accept_sparse="csr", reset=False) @ self.coef_ + self.intercept_
+        values, labels = validate_data(self, X, accept_sparse="csr", reset=False), _labels(X)
+        if labels and self.fit_.names and labels != self.fit_.names:  # scikit-learn checks only labels that are text
+            values = values[:, pick_columns(list(labels), self.fit_.names, "X")]
+        return values @ self.coef_ + self.intercept_
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -109,7 +115,7 @@ class Regressor(_Estimator):
         super().__init__(loss, penalty, constraints, fit_intercept, solver, tol, time_limit)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._fit(X, y, lambda X, y, model: model.fit(X, y, weights=sample_weight, **self._how()))
+        return self._fit(X, y, lambda X, y, model: model.fit(X, y, weights=sample_weight, **self._how()), sample_weight)
 
 
 class RANSACRegressor(_Estimator):
@@ -142,7 +148,7 @@ class RANSACRegressor(_Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         how = self._how("threshold", "min_samples", "max_trials", "confidence")
-        self._fit(X, y, lambda X, y, model: ransac(X, y, model, weights=sample_weight, **how))
+        self._fit(X, y, lambda X, y, model: ransac(X, y, model, weights=sample_weight, **how), sample_weight)
         self.inlier_mask_, self.n_trials_ = self.fit_.inliers, self.fit_.trials
         return self
 
@@ -170,6 +176,11 @@ class TheilSenRegressor(_Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         how = self._how("subset_size", "max_subsets")
         return self._fit(X, y, lambda X, y, model: theil_sen(X, y, model, **how), least_rows=2)
+
+
+def _labels(X: Any) -> Names:
+    frame = nw.from_native(X, pass_through=True, eager_only=True)
+    return tuple(frame.columns) if isinstance(frame, nw.DataFrame) else None
 
 
 def _members(term: Any) -> dict[str, Any]:

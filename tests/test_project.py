@@ -15,6 +15,7 @@ PAGES = [
 ]
 LAYERS = [
     "errors",
+    "overlap",
     "data",
     "terms",
     "progress",

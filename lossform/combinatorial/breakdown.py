@@ -10,8 +10,8 @@ import numpy as np
 from lossform.combinatorial.search import RobustFit, Search
 from lossform.combinatorial.starts import inner_halves
 from lossform.data.arrays import Array, dense, weighted_median
-from lossform.data.inputs import require_count
 from lossform.data.lazy import read_in_memory
+from lossform.data.numbers import require_count
 from lossform.data.threads import own_threads
 from lossform.model import Model, read_settings, timed
 from lossform.terms.losses import L2, NORMAL_MAD

@@ -11,8 +11,8 @@ import numpy as np
 from lossform.combinatorial.breakdown import CUTOFF, Trimmed, best_start, inlier_scale
 from lossform.combinatorial.search import RobustFit, Search, Stage
 from lossform.data.arrays import Array
-from lossform.data.inputs import require_count, require_number
 from lossform.data.lazy import read_data
+from lossform.data.numbers import require_count, require_number
 from lossform.data.rows import Block
 from lossform.data.threads import own_threads
 from lossform.errors import NoConsensus, NotConverged

@@ -11,8 +11,8 @@ from scipy.special import ndtri
 from lossform.combinatorial.search import Search
 from lossform.combinatorial.slopes import Slopes
 from lossform.data.arrays import Array, dense
-from lossform.data.inputs import require_count, require_number
 from lossform.data.lazy import read_in_memory
+from lossform.data.numbers import require_count, require_number
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.model import Model, read_settings, require_model, timed

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import EPS, Array, dense
-from lossform.data.inputs import read_seed, require_count
+from lossform.data.numbers import read_seed, require_count
 from lossform.data.rows import Block, Rows
 from lossform.errors import InputError, NotConverged
 from lossform.model import Model, require_model

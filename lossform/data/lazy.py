@@ -156,22 +156,28 @@ def _partitions(given: dict[str, Any]) -> list[Any]:
             _bundle, *list(given.values())[1:], meta=meta, enforce_metadata=False, align_dataframes=False
         )
         return [part.iloc[0] for part in joined.to_delayed()]
-    rows = X.chunks[0] if isinstance(X, da.Array) and not np.isnan(X.shape[0]) else None
-    for what, data in given.items():
-        if rows is not None and not hasattr(data, "map_partitions"):
-            data = data if is_lazy(data) else da.from_array(read_vector(data, what, sum(rows)))
-            if data.shape[0] == sum(rows):
-                data = data.rechunk({0: rows})
-            elif not np.isnan(data.shape[0]):
-                raise InputError(f"X has {sum(rows)} rows but {what} has {data.shape[0]}. Give them the same length.")
-        if not is_lazy(data):
-            raise InputError(f"{what} is in memory but other data is in Dask partitions. Take all from one Dask frame.")
-        pieces[what] = (
-            _as_table(data).to_delayed()[:, 0] if isinstance(data, da.Array) else data.to_delayed(optimize_graph=False)
-        )
-        if len(pieces[what]) != len(pieces["X"]):
+    if not is_lazy(X):
+        raise InputError("X is in memory but other data is in Dask partitions. Take all from one Dask frame.")
+    if hasattr(X, "map_partitions"):
+        pieces["X"] = X.to_delayed(optimize_graph=False)
+        sizes = dask.compute(*map(dask.delayed(len), pieces["X"]))
+    else:
+        X = _with_known_sizes(X)
+        pieces["X"], sizes = _as_table(X).to_delayed()[:, 0], X.chunks[0]
+    for what, data in list(given.items())[1:]:
+        if hasattr(X, "map_partitions") and hasattr(data, "index") and not isinstance(data, list | tuple):
             raise InputError(f"X and {what} are partitioned differently. Take both from one Dask frame or array.")
+        data = _with_known_sizes(data) if is_lazy(data) else da.from_array(read_vector(data, what, sum(sizes)))
+        if data.shape[0] != sum(sizes):
+            raise InputError(f"X has {sum(sizes)} rows but {what} has {data.shape[0]}. Give them the same length.")
+        pieces[what] = _as_table(data.rechunk({0: sizes})).to_delayed()[:, 0]
     return [dask.delayed(dict)(list(zip(pieces, part, strict=True))) for part in zip(*pieces.values(), strict=True)]
+
+
+def _with_known_sizes(data: Any) -> Any:
+    """As an array. Dask splits two selections from one Parquet table differently, so only counting can pair them."""
+    array = data.to_dask_array() if hasattr(data, "map_partitions") else data
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
 
 
 def _bundle(*pieces: Any) -> Any:

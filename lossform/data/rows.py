@@ -15,7 +15,7 @@ from lossform.errors import InputError
 BLOCK_NUMBERS = 700_000
 
 T = TypeVar("T")
-Names = tuple[str, ...] | None
+Names = tuple[Any, ...] | None  # the labels of the columns
 
 
 class Block(NamedTuple):
@@ -144,7 +144,7 @@ class Rows:
             if self.n <= size:
                 return visit(self.whole)
             size = -(-self.n // (2 * -(-self.n // (2 * size))))  # an even number of equal blocks
-            firsts, batch = range(0, self.n, size), max(2**22 // self.p**2, 4)  # a result may be a p×p matrix
+            firsts, batch = range(0, self.n, size), max(2**22 // (self.p + 1) ** 2, 4)  # a result may be a p×p matrix
             for i in range(0, len(firsts), batch):
                 parts += in_parallel(lambda first: visit(self.block(slice(first, first + size))), firsts[i : i + batch])
                 parts = [merge(parts)]

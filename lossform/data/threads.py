@@ -15,35 +15,31 @@ NARROW = 400  # columns
 MOST_THREADS = 4  # beyond this, the interpreter lock is the limit
 
 _threads = ContextVar("threads", default=1)
-_lock = Lock()
-_holders: list[Any] = []  # one entry for each fit under way; the first holds BLAS's own settings
+_limiting = Lock()  # held by the one fit that has changed BLAS's limit
 
 
 @cache
-def _blas() -> list[Any]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager
 def own_threads(columns: int) -> Iterator[None]:
-    """Take over as many threads as BLAS was allowed, and hold BLAS to one meanwhile."""
-    if columns > NARROW:
+    """Take over as many threads as BLAS was allowed, and hold BLAS to one meanwhile.
+
+    Only the thread that set OpenBLAS's limit can restore it, so a fit that overlaps another leaves it alone.
+    """
+    if columns > NARROW or not _limiting.acquire(blocking=False):
         yield
         return
-    with _lock:
-        _holders.append(_holders[0] if _holders else [library.num_threads for library in _blas()])
-        allowed = _holders[0]
-        for library in _blas():
-            library.set_num_threads(1)
-    token = _threads.set(min(max(allowed, default=1), MOST_THREADS))
+    allowed = max((library.num_threads for library in _blas().lib_controllers), default=1)
+    token = _threads.set(min(allowed, MOST_THREADS))
     try:
-        yield
+        with _blas().limit(limits=1):
+            yield
     finally:
         _threads.reset(token)
-        with _lock:
-            _holders.pop()
-            for library, count in zip(_blas(), () if _holders else allowed, strict=False):
-                library.set_num_threads(count)
+        _limiting.release()
 
 
 def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

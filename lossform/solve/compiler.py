@@ -1,6 +1,5 @@
 """CVXPY expressions and constraints as one program, with the way back to their values and duals."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,17 +7,29 @@ import cvxpy as cp
 import numpy as np
 from cvxpy.atoms.pnorm import Pnorm
 from cvxpy.constraints import Equality, Inequality, NonPos, Zero
+from cvxpy.reductions.solvers.conic_solvers.scs_conif import SCS
 from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix, dense
 from lossform.data.rows import Block
 from lossform.errors import InputError
+from lossform.overlap import filtered_warnings
 from lossform.solve.rescaling import Rescaler
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import substitute, summands
+from lossform.terms.trees import scalar, substitute, summands
 
 DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
+
+
+class _IntegerLayout(SCS):
+    """Not a solver: it asks CVXPY for SCS's layout of the cones, with integer variables allowed."""
+
+    MIP_CAPABLE = True
+    MI_SUPPORTED_CONSTRAINTS = SCS.SUPPORTED_CONSTRAINTS
+
+    def name(self) -> str:
+        return "LOSSFORM"
 
 
 class Variables(NamedTuple):
@@ -26,12 +37,13 @@ class Variables(NamedTuple):
 
     x: cp.Variable
     own: list[tuple[str, cp.Variable, slice]]  # name, twin and place in x
-    integer: Array
 
     def values(self, x: Array) -> dict[str, Any]:
-        x = x.copy()
-        x[self.integer] = x[self.integer].round()
-        return {name: x[place].reshape(twin.shape, order="F")[()] for name, twin, place in self.own}
+        values = {}
+        for name, twin, place in self.own:
+            value = x[place].reshape(twin.shape, order="F")
+            values[name] = np.asarray(twin.project(value) if _is_discrete(twin) else value)[()]
+        return values
 
     def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
         self.x.save_value(np.resize(x, self.x.size))
@@ -62,7 +74,7 @@ class Compiled:
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
-        value = float(self.variables.evaluate([self.cost], x)[0])
+        value = scalar(self.variables.evaluate([self.cost], x)[0])
         return value if np.isfinite(value) else self.program.value(x) + self.constant  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
@@ -132,18 +144,13 @@ def compile_terms(
     replacements = {m.coef.id: coef} | ({m.intercept.id: users} if m.has_intercept else {})
     if block is not None:
         replacements[m.residuals.id] = block.y - block.X @ coef - intercept
-    places, links, integer = [], [], []
+    places, links = [], []
     for var in own:  # a twin keeps the attributes, and leaves the user's variable alone
-        replacements[var.id] = twin = _continuous_twin(var)
+        replacements[var.id] = twin = _twin(var)
         slot, place = take(var.shape)
         places.append((var.name(), twin, place))
         links.append(twin == slot)
-        for index in (var.integer_idx, var.boolean_idx):
-            if len(index):
-                flat = np.ravel_multi_index(tuple(index), var.shape or (1,), order="F") + place.start
-                integer += np.atleast_1d(flat).tolist()
-                links += [x[flat] >= 0, x[flat] <= 1] if index is var.boolean_idx else []
-    variables = Variables(x, places, np.array(integer, dtype=np.intp))
+    variables = Variables(x, places)
     rescaler = Rescaler(variables.evaluate, [np.pad(theta, (0, kept - len(theta))) for theta in typical], near)
     cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
 
@@ -164,10 +171,10 @@ def compile_terms(
     unrecorded = replace(rescaler, atoms=[])  # a quadratic cost needs no cone
     objective = sum(k * (unrecorded if term.is_qpwa() else rescaler).tree(term) for k, term in summands(cost))
     problem = cp.Problem(cp.Minimize(objective + 0 * cp.sum(x)), rows)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    discrete = problem.is_mixed_integer() or any(isinstance(form, cp.FiniteSet) for form in constraints)
+    with filtered_warnings("ignore"):
         try:
-            data, _, inverse = problem.get_problem_data("SCS")
+            data, _, inverse = problem.get_problem_data(_IntegerLayout() if discrete else "SCS")
         except cp.SolverError as error:
             raise InputError(
                 f"The model has a term that is not a convex cone constraint. Rewrite it. {error}"
@@ -176,7 +183,7 @@ def compile_terms(
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [[(A[:, first + at.start : first + at.stop], rate) for at, rate in marker] for marker in markers]
     program = _program(data, A, columns, len(columns) - m.p <= DENSE_VARIABLES)
-    program = program._replace(integer=variables.integer, grain=np.ones(len(integer)))
+    program = _with_integers(program, data["param_prob"].x, columns)
     curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
     return Compiled(program, variables, rescaler, cost, curved, readers, float(inverse[-1]["offset"]))
 
@@ -184,7 +191,7 @@ def compile_terms(
 def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
     if isinstance(constraint, Inequality | Equality):
         return [constraint.shape]
-    return [arg.shape for arg in constraint.args]
+    return [] if isinstance(constraint, cp.FiniteSet) else [arg.shape for arg in constraint.args]
 
 
 def _is_ball(constraint: cp.Constraint) -> bool:
@@ -194,9 +201,23 @@ def _is_ball(constraint: cp.Constraint) -> bool:
     return norm.p == 2 and norm.args[0].is_affine() and bound.is_constant() and bound.value < np.inf
 
 
-def _continuous_twin(var: cp.Variable) -> cp.Variable:
-    attributes = {key: value for key, value in var.attributes.items() if key not in ("integer", "boolean")}
-    twin = cp.Variable(var.shape, **attributes)
+def _is_discrete(var: cp.Variable) -> bool:
+    return bool(var.attributes["integer"] or var.attributes["boolean"])
+
+
+def _with_integers(program: Program, stacked: cp.Variable, columns: Array) -> Program:
+    """Mark the integer entries of CVXPY's stacked variable, and hold the boolean ones between 0 and 1."""
+    if not _is_discrete(stacked):
+        return program
+    boolean, integer = (np.flatnonzero(np.isin(columns, index)) for index in (stacked.boolean_idx, stacked.integer_idx))
+    picks = sparse.eye_array(len(columns), format="csr")[boolean].toarray()
+    bounds = Program.of_rows(np.vstack([-picks, picks]), np.repeat([0.0, 1.0], len(boolean)), -np.inf, 0.0)
+    integer = np.append(boolean, integer)
+    return Program.stack([program, bounds], len(columns))._replace(integer=integer, grain=np.ones(len(integer)))
+
+
+def _twin(var: cp.Variable) -> cp.Variable:
+    twin = cp.Variable(var.shape, **var.attributes)
     twin.save_value(np.zeros(var.shape))
     return twin
 

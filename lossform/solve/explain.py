@@ -1,7 +1,6 @@
 """Which terms are to blame when a model is infeasible, unbounded, unsolved, or beyond a backend."""
 
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import cvxpy as cp
 
 from lossform.errors import Infeasible, InputError, Unbounded
+from lossform.overlap import filtered_warnings
 from lossform.solve import backends
 from lossform.solve.request import Settings
 from lossform.solve.view import View
@@ -94,8 +94,7 @@ def _takes(solver: str, trees: list[Any]) -> bool:
     if solver in backends.BACKENDS:
         return not problem.is_mixed_integer()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with filtered_warnings("ignore"):
             problem.get_problem_data(solver.upper(), solver_opts={})
     except cp.SolverError:
         return False

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.errors import NotConverged
 from lossform.solve.focus import Focus
 from lossform.solve.small import Duals
-from lossform.solve.step import Progress, Step, solve_small
+from lossform.solve.step import Progress, Step, integer_step, solve_small
 from lossform.solve.task import Task
 from lossform.solve.view import View
 
@@ -30,6 +31,8 @@ def settle(task: Task, x: Array, duals: Duals, nearer: Nearer | None = None) -> 
     """
     focus = Focus(task)
     view = focus.look(x, duals)  # fold the settled rows, keep the doubtful ones
+    if len(task.frame.program.integer):
+        return _search(view, focus)
     progress = Progress(view)
     for _ in range(MAX_ROUNDS):
         if progress.is_done(view):
@@ -51,6 +54,20 @@ def settle(task: Task, x: Array, duals: Duals, nearer: Nearer | None = None) -> 
     if progress.is_done(progress.best):
         return progress.best
     raise Stalled(progress.best)
+
+
+def _search(view: View, focus: Focus) -> View:
+    step, finished = integer_step(view)
+    if step is None:
+        stop = "before the time limit" if view.task.settings.seconds_left < 0 else f"({view.task.effort.status})"
+        raise NotConverged(
+            f"{view.task.effort.solver} found no point that meets the integer constraints {stop}. "
+            "Check that they can all hold, or allow it more time."
+        )
+    view = focus.look(view.task.frame.moved(view.x, step.z), step.duals)
+    if not finished:
+        raise Stalled(view)
+    return view
 
 
 def _advance(view: View, step: Step, focus: Focus, progress: Progress) -> View | None:

@@ -29,6 +29,10 @@ class Problem:
     rows: Rows
     surveys: dict[bool, Survey] = field(default_factory=dict)  # with and without an intercept
 
+    def __post_init__(self) -> None:
+        if not (self.rows.p or self.terms.intercept):
+            raise InputError("X is empty and the model has no intercept, so nothing can be fitted. Give a column.")
+
     @cached_property
     def m(self) -> Symbols:
         return Symbols(self.rows.n, self.rows.p, self.rows.names, self.terms.intercept)

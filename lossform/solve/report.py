@@ -31,7 +31,7 @@ def report(outcome: Outcome, residuals: Any = None) -> Fit:
     elif residuals is None:
         residuals = task.survey.rows.rowwise(partial(Block.residuals, theta=theta))
     open_columns = task.survey.shape.unidentified(side.as_given.P.diagonal()[1 : len(theta)] > 0)
-    checked = status not in ("unchecked", "estimate")
+    checked = status != "estimate" and not len(task.frame.program.integer)
     return Fit(
         coef=x[1 : len(theta)],
         intercept=float(x[0]),

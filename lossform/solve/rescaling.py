@@ -14,7 +14,7 @@ from cvxpy.atoms.elementwise.power import Power
 from cvxpy.constraints import Inequality
 
 from lossform.data.arrays import Array, dense
-from lossform.terms.trees import rewrite, summands
+from lossform.terms.trees import rewrite, scalar, summands
 
 POWERS = Power, HuberAtom, cp.atoms.quad_over_lin
 
@@ -89,7 +89,7 @@ class Rescaler:
         square = _is_sum_of_squares(node)
         if not (square or isinstance(node, Power | HuberAtom)) or node.is_constant():
             return node
-        e, p, divisor = node.args[0], _exponent(node), float(node.args[1].value) if square else 1.0
+        e, p, divisor = node.args[0], _exponent(node), scalar(node.args[1].value) if square else 1.0
         s = self._size(node, self.typical)
         if self.near is not None:
             s = np.where((found := self._size(node, _around(self.near))) > 0, found, s)
@@ -128,13 +128,13 @@ def _is_sum_of_squares(node: Any) -> bool:
 
 
 def _exponent(node: Any) -> float:
-    return float(node.p.value) if isinstance(node, Power) else 2.0
+    return scalar(node.p.value) if isinstance(node, Power) else 2.0
 
 
 def _as_power_of_norm(k: float, node: Any) -> tuple[float, Any, float] | None:
     """k·node as (k′, norm, p) with k′·normᵖ, if it is one."""
     if _is_sum_of_squares(node) and not node.shape:
-        return k / float(node.args[1].value), cp.norm2(cp.vec(node.args[0], order="F")), 2.0
-    if isinstance(node, Power) and (p := float(node.p.value)) > 1:
+        return k / scalar(node.args[1].value), cp.norm2(cp.vec(node.args[0], order="F")), 2.0
+    if isinstance(node, Power) and (p := scalar(node.p.value)) > 1:
         return k, node.args[0] if node.args[0].is_nonneg() else cp.abs(node.args[0]), p
     return None

@@ -8,6 +8,7 @@ from lossform.data.arrays import Array, row_max
 from lossform.solve import backends
 from lossform.solve.balance import toll
 from lossform.solve.central import follow_path
+from lossform.solve.integers import search
 from lossform.solve.kkt import Yardstick
 from lossform.solve.proofs import prove_failure
 from lossform.solve.request import Request
@@ -37,7 +38,7 @@ class Progress:
         self.needed = 2 if refine and task.survey.shape.inflation > 100 and task.settings.is_native else 1
 
     def is_done(self, view: View) -> bool:
-        return self.solves >= self.needed and (view.passes or len(view.task.frame.program.integer) > 0)
+        return self.solves >= self.needed and view.passes
 
     @property
     def is_stuck(self) -> bool:
@@ -103,6 +104,18 @@ def solve_small(view: View, progress: Progress, hessian: Array | None = None) ->
     progress.idle += 2 * (error > max(tol, 1e-4))
     progress.floor = unit * length if length > REACH / 100 else 0.0
     return Step(unit * z, view.small.split(pull * share_out(u)))
+
+
+def integer_step(view: View) -> tuple[Step | None, bool]:
+    """The step to the best point that the search found, if any, and whether the search finished."""
+    unit = Progress(view).unit(view)
+    request = _request(view, unit, _pull(view, unit), None)
+    answer = search(request, view.task.effort)
+    if answer.z is None:
+        if view.task.settings.seconds_left > 0:
+            prove_failure(view, request.program, True)
+        return None, False
+    return Step(unit * answer.z, view.small.split(0 * answer.u)), answer.status == "optimal"
 
 
 def _lifted_step(view: View, unit: float, pull: float, hessian: Array | None) -> Step | None:

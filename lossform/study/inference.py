@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import stdtr
 
 from lossform.data.arrays import Array, dense, with_ones
-from lossform.data.inputs import read_new, read_seed, require_count, require_number, require_same_index
+from lossform.data.inputs import read_new, require_same_index
 from lossform.data.lazy import read_in_memory
+from lossform.data.numbers import read_seed, require_count, require_number
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.model import Model, require_model

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import Array, dense
-from lossform.data.inputs import as_numbers
 from lossform.data.lazy import read_in_memory
+from lossform.data.numbers import as_numbers
 from lossform.errors import InputError
 from lossform.model import Model, read_settings, timed
 from lossform.progress import progress

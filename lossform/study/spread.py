@@ -9,7 +9,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri, stdtrit
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import column_number, require_count
+from lossform.data.labels import column_number
+from lossform.data.numbers import require_count
 from lossform.data.rows import Block, Rows
 from lossform.data.survey import leverage
 from lossform.errors import InputError

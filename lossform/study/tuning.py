@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import read_seed, require_count, require_same_index
+from lossform.data.inputs import require_same_index
 from lossform.data.lazy import read_in_memory
+from lossform.data.numbers import read_seed, require_count
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model

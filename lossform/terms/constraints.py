@@ -1,5 +1,6 @@
 """Ready-made constraints. Each is a function of `m` whose CVXPY constraints are its definition."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,10 +8,13 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import Array, dense
-from lossform.data.inputs import as_numbers, per_coefficient, read_new
+from lossform.data.inputs import read_new, require_same_index
+from lossform.data.labels import per_coefficient
+from lossform.data.numbers import as_numbers, require_flag
 from lossform.errors import InputError
 from lossform.terms.program import Program
 from lossform.terms.symbols import Symbols
+from lossform.terms.term import keep_own_numbers
 
 
 class Limit(NamedTuple):
@@ -44,8 +48,11 @@ class Constraint:
 
 def _check_ends(name: str, lower: Any, upper: Any) -> None:
     for end, value, impossible in (("lower", lower, np.inf), ("upper", upper, -np.inf)):
+        if isinstance(value, cp.Expression):  # a parameter may get its value later
+            continue
         values = as_numbers(value, f"The {end} end of {name}", -impossible)
-        if np.isnan(values).any() or (values == impossible).any():
+        is_mask = np.asarray(value).dtype == bool
+        if is_mask or np.isnan(values).any() or (values == impossible).any():
             raise InputError(f"The {end} end of {name} is {value!r}. Give numbers, or None for no limit.")
 
 
@@ -66,6 +73,7 @@ class Bounds(Constraint):
     upper: Any = None
 
     def __post_init__(self) -> None:
+        keep_own_numbers(self)
         _check_ends("Bounds", self.lower, self.upper)
 
     def ends(self, m: Symbols) -> list[Array | None]:
@@ -98,8 +106,11 @@ class Monotone(Constraint):
 
     increasing: bool = True
 
+    def __post_init__(self) -> None:
+        require_flag(self.increasing, "Monotone's increasing")
+
     def __call__(self, m: Symbols) -> list[cp.Constraint]:
-        if m.p == 1:
+        if m.p <= 1:
             return []
         return [cp.diff(m.coef) >= 0 if self.increasing else cp.diff(m.coef) <= 0]
 
@@ -118,7 +129,12 @@ class Linear(Constraint):
     upper: Any = None
 
     def __post_init__(self) -> None:
+        keep_own_numbers(self)
         _check_ends("Linear", self.lower, self.upper)
+        if isinstance(self.lower, Mapping) or isinstance(self.upper, Mapping):
+            raise InputError("An end of Linear is a dict. Give a number, or one for each row of A.")
+        if np.ndim(self.A) == 2:
+            require_same_index({"A": self.A, "lower": self.lower, "upper": self.upper})
 
     def _read(self, m: Symbols) -> tuple[Array, Array | None, Array | None]:
         A = dense(read_new(self.A, m.p, m.names, "Linear's A"))

@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from lossform.data.arrays import Array, dense
 from lossform.terms.structure import Jet
+from lossform.terms.trees import scalar
 
 Marks = list[Any] | None  # if a list, each atom appends which of its branches each residual takes
 
@@ -48,10 +49,10 @@ def formula(node: Any, r: cp.Variable) -> Formula:
             raise Unreadable
     args = tuple(formula(child, r) for child in children)
     degree = max(arg.degree for arg in args)
-    if kind == "Power" and (p := float(node.p.value)) >= 1:
+    if kind == "Power" and (p := scalar(node.p.value)) >= 1:
         return Formula(partial(_power, p), args, degree * p if p in (1, 2) else np.inf)
     if kind == "HuberAtom":
-        return Formula(partial(_huber, float(node.M.value)), args, 2 * degree)
+        return Formula(partial(_huber, scalar(node.M.value)), args, 2 * degree)
     if kind in PIECEWISE_LINEAR:
         return Formula(PIECEWISE_LINEAR[kind], args, degree)
     if kind in SMOOTH:

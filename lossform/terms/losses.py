@@ -7,11 +7,10 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import require_number
 from lossform.errors import InputError
 from lossform.terms.reading import read_loss, weighted_total
 from lossform.terms.structure import Hinge, Jet, Structure
-from lossform.terms.term import Own, Sum, Term, require_function
+from lossform.terms.term import Own, Sum, Term, keep_number, require_function
 from lossform.terms.trees import declare
 
 NORMAL_MAD = 0.67449  # median|r| / σ for normal errors
@@ -115,7 +114,7 @@ class Huber(Loss):
 
     def __post_init__(self) -> None:
         if self.delta is not None:
-            require_number(self.delta, "Huber's delta")
+            keep_number(self, "delta")
 
     def __call__(self, r: Any) -> Any:
         return cp.huber(r, self._known_delta) / 2
@@ -146,7 +145,7 @@ class Quantile(Loss):
     tau: float
 
     def __post_init__(self) -> None:
-        require_number(self.tau, "Quantile's tau", 0, 1)
+        keep_number(self, "tau", high=1)
 
     def __call__(self, r: Any) -> Any:
         return cp.maximum(self.tau * r, (self.tau - 1) * r)
@@ -162,7 +161,7 @@ class Expectile(Loss):
     tau: float
 
     def __post_init__(self) -> None:
-        require_number(self.tau, "Expectile's tau", 0, 1)
+        keep_number(self, "tau", high=1)
 
     def __call__(self, r: Any) -> Any:
         return self.tau * cp.square(cp.pos(r)) + (1 - self.tau) * cp.square(cp.neg(r))
@@ -179,7 +178,7 @@ class EpsilonInsensitive(Loss):
     epsilon: float
 
     def __post_init__(self) -> None:
-        require_number(self.epsilon, "EpsilonInsensitive's epsilon", ends="[)")
+        keep_number(self, "epsilon", ends="[)")
 
     def __call__(self, r: Any) -> Any:
         return cp.pos(cp.abs(r) - self.epsilon)
@@ -195,7 +194,7 @@ class LogCosh(Loss):
     scale: float
 
     def __post_init__(self) -> None:
-        require_number(self.scale, "LogCosh's scale")
+        keep_number(self, "scale")
 
     def __call__(self, r: Any) -> Any:
         s = self.scale
@@ -229,7 +228,7 @@ class SmoothLInf(Loss):
     temperature: float
 
     def __post_init__(self) -> None:
-        require_number(self.temperature, "SmoothLInf's temperature")
+        keep_number(self, "temperature")
 
     def __call__(self, r: Any) -> Any:
         return self.temperature * cp.log_sum_exp(cp.hstack([r, -r]) / self.temperature)

@@ -7,11 +7,12 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import as_numbers, column_number, per_coefficient, require_number
+from lossform.data.labels import column_numbers, in_column_order, per_coefficient
+from lossform.data.numbers import as_numbers, present_value, require_number
 from lossform.errors import InputError
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.term import Own, Sum, Term, require_function
+from lossform.terms.term import Own, Sum, Term, keep_own_numbers, require_function
 
 
 class Penalty(Term):
@@ -64,16 +65,21 @@ class _Separable(Penalty):
     alpha: Any
 
     def __post_init__(self) -> None:
-        values = as_numbers(self.alpha, self._what)
-        if not ((values >= 0) & (values < np.inf)).all():
+        keep_own_numbers(self)
+        if not isinstance(self.alpha, cp.Expression):  # a parameter may get its value later
+            self._checked(as_numbers(self.alpha, self._what))
+
+    def _checked(self, alphas: Array) -> Array:
+        if not ((alphas >= 0) & (alphas < np.inf)).all():
             raise InputError(f"{self._what} is {self.alpha!r}. Give finite numbers that are not negative.")
+        return alphas
 
     @property
     def _what(self) -> str:
         return f"{type(self).__name__}'s alpha"
 
     def _alphas(self, m: Symbols) -> Array:
-        return per_coefficient(self.alpha, self._what, m.p, m.names)
+        return self._checked(per_coefficient(self.alpha, self._what, m.p, m.names))
 
     def on_columns(self, m: Symbols, columns: Array) -> Penalty:
         return type(self)(self._alphas(m)[columns])
@@ -111,56 +117,67 @@ class Lasso(_Separable):
 
 
 @dataclass(frozen=True)
-class TotalVariation(Penalty):
-    """α‖diff(coef)‖₁."""
-
-    alpha: float
+class _OneAlpha(Penalty):
+    alpha: Any
 
     def __post_init__(self) -> None:
-        require_number(self.alpha, "TotalVariation's alpha", ends="[)")
+        keep_own_numbers(self)
+        if not isinstance(self.alpha, cp.Expression):  # a parameter may get its value later
+            _ = self._alpha
+
+    @property
+    def _alpha(self) -> float:
+        what = f"{type(self).__name__}'s alpha"
+        return require_number(present_value(self.alpha, what), what, ends="[)")
+
+
+class TotalVariation(_OneAlpha):
+    """α‖diff(coef)‖₁."""
 
     def __call__(self, m: Symbols) -> Any:
-        return self.alpha * cp.norm1(cp.diff(m.coef)) if m.p > 1 else cp.Constant(0.0)
+        return self._alpha * cp.norm1(cp.diff(m.coef)) if m.p > 1 else cp.Constant(0.0)
 
     def program(self, m: Symbols) -> Program:
-        return Program.of_rows(np.diff(np.eye(m.p, m.p + 1, 1), axis=0), 0.0, -self.alpha, self.alpha)
+        return Program.of_rows(np.diff(np.eye(m.p, m.p + 1, 1), axis=0), 0.0, -self._alpha, self._alpha)
 
 
 @dataclass(frozen=True)
-class GroupLasso(Penalty):
+class GroupLasso(_OneAlpha):
     """α·Σ‖coef_g‖₂. `groups` lists each group's columns, or gives each column's group label."""
 
-    alpha: float
     groups: Any
 
     sparse = by_groups = True
 
     def __post_init__(self) -> None:
-        require_number(self.alpha, "GroupLasso's alpha", ends="[)")
+        super().__post_init__()
         if not hasattr(self.groups, "__len__") or isinstance(self.groups, str | dict):
             raise InputError(f"groups is {self.groups!r}. Give lists of columns, such as [[0, 1], [2]].")
 
     def _members(self, m: Symbols) -> list[Array]:
         groups = list(self.groups)
-        if all(np.isscalar(group) for group in groups) and groups:
-            if len(groups) != m.p:
-                raise InputError(f"groups has {len(groups)} labels for {m.p} columns. Give one a column.")
-            _, labels, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-            return np.split(labels.argsort(kind="stable"), sizes.cumsum()[:-1])
-        members = [[column_number(name, m.p, m.names) for name in np.array(group, object, ndmin=1)] for group in groups]
-        return [np.array(group) for group in members if group]
+        if not groups or any(hasattr(group, "__len__") and not isinstance(group, str) for group in groups):
+            members = [np.atleast_1d(column_numbers(group, m.p, m.names)) for group in groups]
+            return [group for group in members if len(group)]
+        labels = in_column_order(self.groups, "groups", m.p, m.names)
+        if len(labels) != m.p or any(label is None or label != label for label in labels):
+            raise InputError(f"groups has {len(labels)} labels for {m.p} columns. Give one a column, none missing.")
+        by_label: dict[Any, list[int]] = {}
+        for j, label in enumerate(labels):
+            by_label.setdefault(label, []).append(j)
+        return [np.array(group) for group in by_label.values()]
 
     def __call__(self, m: Symbols) -> Any:
-        return self.alpha * sum((cp.norm2(m.coef[group]) for group in self._members(m)), cp.Constant(0.0))
+        return self._alpha * sum((cp.norm2(m.coef[group]) for group in self._members(m)), cp.Constant(0.0))
 
     def program(self, m: Symbols) -> Program:
         """α·Σ t_g with ‖coef_g‖ ≤ t_g."""
-        members = self._members(m) if self.alpha else []
+        members = self._members(m) if self._alpha else []
         if not members:
             return Program.empty(m.p + 1)
         columns = np.concatenate([np.append(m.p + g, group) for g, group in enumerate(members)]) + 1
         program = Program.of_rows(-np.eye(m.p + 1 + len(members))[columns], 0.0, -np.inf, np.inf)
-        program.c[m.p + 1 :] = self.alpha
+        program.c[m.p + 1 :] = self._alpha
         sizes = np.array([len(group) + 1 for group in members])
         first = sizes.cumsum() - sizes
         cones = (Cones("soc", first[sizes == size, None] + np.arange(size)) for size in np.unique(sizes))
@@ -173,11 +190,11 @@ class GroupLasso(Penalty):
         place = np.full(m.p, -1)
         place[columns] = np.arange(len(columns))
         groups = (place[group] for group in members)
-        return GroupLasso(self.alpha, [group[group >= 0] for group in groups if group.max() >= 0])
+        return GroupLasso(self._alpha, [group[group >= 0] for group in groups if group.max() >= 0])
 
     def unresisted(self, m: Symbols, force: Array) -> Array:
-        left = force.copy()
+        left, alpha = force.copy(), self._alpha
         for group in self._members(m):
             norm = np.sqrt(force[group] @ force[group])
-            left[group] *= 1 - self.alpha / norm if norm > self.alpha else 0.0
+            left[group] *= 1 - alpha / norm if norm > alpha else 0.0
         return left

@@ -11,7 +11,7 @@ from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.jets import Formula, Unreadable, formula
 from lossform.terms.structure import Hinge, Jet, Structure, Wall
-from lossform.terms.trees import substitute, summands
+from lossform.terms.trees import scalar, substitute, summands
 
 TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
 
@@ -36,7 +36,7 @@ def _over_rows(k: float, node: Any, r: cp.Variable) -> tuple[float, str, Any]:
         if kind == "power of norm":
             return k, "sum", cp.power(cp.abs(x), node.p.value)
         if kind == "quad_over_lin" and args[1].is_constant():
-            return k / float(args[1].value), "sum", cp.square(x)
+            return k / scalar(args[1].value), "sum", cp.square(x)
         if kind in ("max", "norm_inf", "min"):
             return (-k, "max", -x) if kind == "min" else (k, "max", x if kind == "max" else cp.abs(x))
     return k, "other", node
@@ -78,7 +78,7 @@ def read_loss(expression: Any, r: cp.Variable) -> Structure | None:
             elif how == "max" and (peak := _peak(part, r)):
                 total += Structure(peak=k * peak)
             elif how == "constant":
-                total += Structure(offset=k * float(part.value))
+                total += Structure(offset=k * scalar(part.value))
             elif type(part).__name__ == "log_sum_exp" and (rate := _mirrored(part.args[0], r)):
                 total += Structure(smooth_peaks=((k * rate, 1 / rate),))
             else:

@@ -7,7 +7,8 @@ from typing import Any
 import cvxpy as cp
 from scipy import sparse
 
-from lossform.data.inputs import column_number, read_new
+from lossform.data.inputs import read_new
+from lossform.data.labels import column_numbers
 from lossform.data.rows import Names
 
 
@@ -41,6 +42,4 @@ class Symbols:
         return sparse.csr_array(read_new(X, self.p, self.names)) @ self.coef + self.intercept
 
     def __getitem__(self, column: Any) -> cp.Expression:
-        if isinstance(column, list | tuple):
-            return self.coef[[column_number(name, self.p, self.names) for name in column]]
-        return self.coef[column_number(column, self.p, self.names)]
+        return self.coef[column_numbers(column, self.p, self.names)]

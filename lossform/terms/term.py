@@ -2,13 +2,13 @@
 
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from lossform.data.inputs import require_number
+from lossform.data.numbers import require_number, snapshot
 from lossform.errors import InputError
 
 
@@ -19,6 +19,20 @@ def _with_parameters(term: Any) -> str:
         return reprlib.repr(value.tolist() if isinstance(value, np.ndarray) else value)
 
     return f"{type(term).__name__}({', '.join(f'{name}={shown(value)}' for name, value in vars(term).items())})"
+
+
+def keep_own_numbers(term: Any) -> None:
+    """Detach a frozen dataclass's fields from the user's arrays, lists and dicts."""
+    for entry in fields(term):
+        object.__setattr__(term, entry.name, snapshot(getattr(term, entry.name)))
+
+
+def keep_number(term: Any, name: str, high: float = np.inf, ends: str = "()") -> None:
+    """Check a frozen dataclass's scalar field, which starts at 0. An array of one entry becomes a number."""
+    value = getattr(term, name)
+    number = require_number(value, f"{type(term).__name__}'s {name}", 0.0, high, ends)
+    if isinstance(value, np.ndarray):
+        object.__setattr__(term, name, number)
 
 
 class Term:

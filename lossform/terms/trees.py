@@ -1,6 +1,5 @@
 """Calling the user's functions, and keeping CVXPY's silent traps out of what they return."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +12,17 @@ from cvxpy.atoms.elementwise.power import Power, PowerApprox
 from cvxpy.atoms.pnorm import PnormApprox
 from cvxpy.atoms.quad_form import QuadForm
 from cvxpy.constraints import Equality, Inequality
+from cvxpy.transforms.partial_optimize import PartialProblem
 from scipy import sparse
 
 from lossform.data.arrays import dense
 from lossform.errors import InputError, LossformError
+from lossform.overlap import filtered_warnings
+
+
+def scalar(value: Any) -> float:
+    """CVXPY takes an array of shape (1,) wherever it takes a number."""
+    return float(np.asarray(value).item())
 
 
 def rewrite(tree: Any, rule: Callable[[Any], Any]) -> Any:
@@ -50,9 +56,9 @@ def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
     if kind == "Sum" and not args[0].shape:
         return summands(args[0], k)
     if kind in ("multiply", "DivExpression") and args[1].is_constant():
-        return summands(args[0], k * float(args[1].value) ** (1 if kind == "multiply" else -1))
+        return summands(args[0], k * scalar(args[1].value) ** (1 if kind == "multiply" else -1))
     if kind == "multiply" and args[0].is_constant():
-        return summands(args[1], k * float(args[0].value))
+        return summands(args[1], k * scalar(args[0].value))
     return [(k, node)]
 
 
@@ -70,8 +76,7 @@ def text(tree: Any) -> str:
 @contextmanager
 def calling(what: str) -> Iterator[None]:
     """Around a user's function: CVXPY only warns when `*` means a matrix product."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=r"\s*This use of ``\*``")
+    with filtered_warnings("error", r"\s*This use of ``\*``"):
         try:
             yield
         except LossformError:
@@ -102,6 +107,8 @@ def declare(function: Callable[[Any], Any], argument: Any, what: str) -> cp.Expr
 
 def vetted(tree: Any, what: str) -> Any:
     """An expression or constraint that means what it appears to mean, and is convex."""
+    if _has_node(tree, PartialProblem):
+        raise InputError(f"{what} uses partial_optimize. Write its objective and constraints with your own variables.")
     for leaf in tree.parameters() + tree.constants():
         if leaf.value is None:
             raise InputError(f"{what} has a parameter, {leaf.name()}, without a value. Set its .value.")
@@ -117,6 +124,10 @@ def vetted(tree: Any, what: str) -> Any:
             "To ignore outliers as a non-convex loss would, use lf.mm, lf.lts or lf.ransac."
         )
     return tree
+
+
+def _has_node(tree: Any, kind: type) -> bool:
+    return isinstance(tree, kind) or any(_has_node(arg, kind) for arg in tree.args)
 
 
 def _mend(node: Any, what: str) -> Any:
@@ -143,7 +154,7 @@ def _mend(node: Any, what: str) -> Any:
 
 
 def _exact_power(node: Any, what: str) -> Any:
-    base, p = node.args[0], float(node.p.value)
+    base, p = node.args[0], scalar(node.p.value)
     if p > 1 and not base.is_nonneg():
         if p % 2:
             raise InputError(

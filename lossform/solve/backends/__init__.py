@@ -60,7 +60,8 @@ def _candidates(request: Request) -> list[str]:
     if solver != "auto":
         return [solver]
     if len(program.integer):
-        return _cvxpy_solvers()
+        others = [name for name in _cvxpy_solvers() if name != "ecos_bb"]  # CVXPY does not trust that one either
+        return sorted(others, key=lambda name: (name != "highs", name != "scip"))
     simplex = [] if program.cones or program.soft.any() or program.P.diagonal().any() else ["highs"]
     if program.is_native and request.settings.rough:
         return ["native"]
@@ -73,9 +74,9 @@ def _candidates(request: Request) -> list[str]:
 def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
     """The answer with its error measured, and its iterations now those of the polish."""
     settings, unpolished = request.settings, raw._replace(iterations=0)
-    if raw.z is None:
+    if raw.z is None or len(request.program.integer):
         return unpolished
-    if len(request.program.integer) or (settings.rough and raw.iterations and raw.status.startswith("optimal")):
+    if settings.rough and raw.iterations and raw.status.startswith("optimal"):
         return unpolished._replace(error=0.0)
     effort.gap = error = request.error(raw.z, raw.u)
     if raw.status != "optimal" and (settings.options or settings.seconds_left < 0):  # the user's limit stopped it

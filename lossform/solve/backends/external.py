@@ -1,10 +1,10 @@
 """Any installed CVXPY solver. It gets a fresh problem of plain matrices and cones each time."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import nullcontext, redirect_stdout
-from io import StringIO
+from contextlib import nullcontext
+from functools import partial
+from math import ceil
 from threading import Thread
 from time import perf_counter
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from lossform.errors import InputError
+from lossform.overlap import filtered_warnings, muted
 from lossform.solve.cones import triangle
 from lossform.solve.request import Answer, Request, Unsupported
 from lossform.terms.program import Cones, Program
@@ -33,16 +34,20 @@ OPTIONS: dict[str, Callable[[float, float], dict[str, Any]]] = {
         "adaptive_rho_interval": 50,  # by default it depends on the clock
         "time_limit": seconds,
     },
-    "scs": lambda tol, seconds: {"eps": tol, "max_iters": 10_000, "time_limit_secs": seconds},
+    "scs": lambda tol, seconds: {"eps_abs": tol, "eps_rel": tol, "max_iters": 10_000, "time_limit_secs": seconds},
     "highs": lambda tol, seconds: {
         "simplex_iteration_limit": 200_000,
         "qp_iteration_limit": 3000,
         "ipm_iteration_limit": 300,
-        "mip_rel_gap": tol,
+        "mip_rel_gap": 0.0,  # a large constant in the objective would blind a relative gap
+        "mip_abs_gap": tol,
         "time_limit": seconds,
     },
     "piqp": lambda tol, seconds: dict.fromkeys(("eps_abs", "eps_rel"), tol / 100),
-    "scipy": lambda tol, seconds: {"scipy_options": {"method": "highs", "time_limit": seconds}},
+    "scipy": lambda tol, seconds: {"scipy_options": {"method": "highs", "mip_rel_gap": 0.0, "time_limit": seconds}},
+    "scip": lambda tol, seconds: {"limits/time": seconds},
+    "glpk": lambda tol, seconds: {"tm_lim": ceil(1000 * seconds)},
+    "glpk_mi": lambda tol, seconds: {"tm_lim": ceil(1000 * seconds)},
 }
 INTERRUPTED = {
     "osqp": lambda raw: raw.info.status == "interrupted",
@@ -65,10 +70,9 @@ def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
     program, u, settings = request.program, request.u, request.settings
     started = perf_counter()
     problem, z, rows, factor = _problem(program)
-    seconds = min(max(settings.seconds_left, 1e-3), 1e7)
-    options = (OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | extra | dict(settings.options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # statuses are read below
+    seconds = min(max(settings.seconds_left, 1e-3), 2e6)  # GLPK counts milliseconds in 32 bits
+    options = _overridden((OPTIONS[name](settings.tol, seconds) if name in OPTIONS else {}) | extra, settings.options)
+    with filtered_warnings("ignore"):  # statuses are read below
         try:
             data, chain, inverse = problem.get_problem_data(name.upper(), solver_opts=dict(options))
         except cp.SolverError as error:
@@ -76,8 +80,7 @@ def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
         built = perf_counter() - started
         try:
             verbose = options.pop("verbose", False)
-            with nullcontext() if verbose else redirect_stdout(StringIO()):  # OSQP and SCS print their errors
-                raw = _waiting(lambda: chain.solve_via_data(problem, data, False, verbose, options), 1.5 * seconds + 1)
+            raw = _waiting(partial(_call, chain, problem, data, verbose, options), 1.5 * seconds + 1)
         except TimeoutError:
             return Answer(None, u, "user_limit")
         except Exception as error:  # each solver has its own types
@@ -100,6 +103,19 @@ def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
         int(problem.solver_stats.num_iters or 0),
         build_seconds=built,
     )
+
+
+def _overridden(ours: dict[str, Any], users: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options, and those of ours that they set neither directly nor in a nested dict."""
+    nested = {key: value for key, value in users.items() if isinstance(value, Mapping)}
+    named = {key for group in nested.values() for key in group}
+    options = {key: value for key, value in ours.items() if key not in named} | dict(users)
+    return options | {key: {**ours.get(key, {}), **group} for key, group in nested.items()}
+
+
+def _call(chain: Any, problem: cp.Problem, data: Any, verbose: bool, options: dict[str, Any]) -> Any:
+    with filtered_warnings("ignore"), nullcontext() if verbose else muted():  # OSQP and SCS print their errors
+        return chain.solve_via_data(problem, data, False, verbose, options)
 
 
 def _waiting(work: Callable[[], Any], seconds: float) -> Any:
