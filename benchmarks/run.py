@@ -6,6 +6,7 @@ Without arguments, all tables. TEXT picks the rows whose names contain it.
 import sys
 
 import convex
+import intervals
 import robust
 import sweep
 import workbench
@@ -23,7 +24,7 @@ TABLES = {
     "paths": workbench.paths,
     "tuning": workbench.tuning,
     "interfaces": workbench.interfaces,
-    "coverage": workbench.coverage,
+    "coverage": intervals.coverage,
 }
 
 for name in sys.argv[1:2] or TABLES:

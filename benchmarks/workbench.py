@@ -1,4 +1,4 @@
-"""Paths, tuning, the other interfaces, and the coverage of intervals."""
+"""Paths, tuning, and the other interfaces."""
 
 from functools import partial
 
@@ -77,28 +77,3 @@ def interfaces():
         forms = [X, pd.DataFrame(X).add_prefix("x"), pl.DataFrame(X), X.astype(np.float32)]
         works = [partial(lf.fit, form, y, loss) for form in forms] + [partial(Regressor(loss).fit, X, y)]
         print(f"| {n:,} × {p} | {' | '.join(show(median_time(work)[0]) for work in works)} |", flush=True)
-
-
-def coverage(repeats=400):
-    """How often the 95% interval holds the true slope, over three slopes, with symmetric t(5) errors."""
-    print("| Model | Rows | Errors | Method | Coverage |\n|---|---|---|---|---|")
-    settings = [
-        (loss, n, errors, {})
-        for loss in (lf.L2(), lf.Huber(), lf.L1())
-        for n, errors in ((100, "even"), (400, "uneven"))
-    ]
-    settings += [(lf.Quantile(0.8), 400, "even", {}), (lf.LogCosh(1.0), 100, "even", {})]
-    settings += [(loss, 100, "even", {"method": "bootstrap", "draws": 200}) for loss in (lf.Huber(1.345), lf.L1())]
-    settings += [(lf.Huber(1.345), 300, "30 clusters", {"cluster": np.arange(300) // 10, "draws": 200})]
-    for loss, n, errors, options in settings:
-        rng, hits = np.random.default_rng(0), []
-        for _ in range(repeats // (2 if options else 1)):
-            X, noise = rng.normal(size=(n, 3)), rng.standard_t(5, n)
-            if errors == "uneven":
-                noise *= 0.5 + np.abs(X[:, 0])
-            if "cluster" in options:
-                shared = rng.normal(size=(30, 4))[options["cluster"]]
-                X, noise = X + shared[:, :3], noise + shared[:, 3]
-            found = lf.intervals(lf.Model(loss), X, X.sum(axis=1) + noise, **options)
-            hits.append((found.coef[:, 0] <= 1) & (found.coef[:, 1] >= 1))
-        print(f"| {loss} | {n} | {errors} | {found.method} | {np.mean(hits):.1%} |", flush=True)

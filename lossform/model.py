@@ -103,7 +103,7 @@ class Model:
         Args:
             X: An array, list, sparse matrix, data frame or Dask collection, with one row an observation.
             y: One response a row.
-            weights: Repeat counts; a row of weight 0 is absent. In the two max losses they multiply r.
+            weights: They multiply each row's loss; a row of weight 0 is absent. In the two max losses they multiply r.
             solver: "auto", "native", or any installed CVXPY solver, in any letter case.
             reduce: False hands the solver all the rows.
             tol: The largest `gap` and `violation` that count as optimal.

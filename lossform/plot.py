@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from lossform.combinatorial.breakdown import CUTOFF
+from lossform.combinatorial.reweighting import CUTOFF
 from lossform.data.arrays import Array, dense
 from lossform.data.inputs import read_new, read_vector, require_same_index
 from lossform.data.labels import column_number
@@ -64,11 +64,13 @@ def fit(fits: Any, X: Any, y: Any, column: Any = None, ax: Axes | None = None) -
     require_same_index({"X": X, "y": y})
     p = len(first.coef)
     X, j = dense(read_new(X, p, first.names)), 0 if column is None else column_number(column, p, first.names)
-    r = read_vector(y, "y", len(X)) - first.predict(X)
+    y = read_vector(y, "y", len(X))
+    r = y - first.predict(X)
+    flagged = _outliers(first, y - _flagging(first).predict(X))
     ends = np.tile(np.median(X, axis=0), (2, 1))
     ends[:, j] = X[:, j].min(), X[:, j].max()
     shown = first.predict(ends[:1]) + first.coef[j] * (X[:, j] - ends[0, j]) + r
-    _scatter(ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else _outliers(first, r))
+    _scatter(ax, X[:, j], shown, np.zeros(len(r), dtype=bool) if isinstance(fits, Fits) else flagged)
     for label, one in named:
         ax.plot(ends[:, j], one.predict(ends), label=_text(label))
     return _finish(
@@ -82,7 +84,7 @@ def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
     The axis is linear up to 3 and logarithmic beyond.
     """
     _require(fit, Fit, "a fit")
-    ax, r = _axes(ax), np.asarray(fit.residuals)
+    ax, r = _axes(ax), np.asarray(_flagging(fit).residuals)
     _scatter(ax, read_vector(y, "y", len(r)) - r, r / _scale(fit, r), _outliers(fit, r))
     for level, style in ((-CUTOFF, ":"), (0, "-"), (CUTOFF, ":")):
         ax.axhline(level, color="0.3", linestyle=style, linewidth=0.8)
@@ -92,7 +94,7 @@ def residuals(fit: Fit, y: Any, ax: Axes | None = None) -> Axes:
 
 def quantile_plot(fit: Fit, ax: Axes | None = None) -> Axes:
     """Sorted residuals in robust scales against the quantiles of a normal distribution."""
-    ax, r = _axes(ax), np.sort(np.asarray(fit.residuals))
+    ax, r = _axes(ax), np.sort(np.asarray(_flagging(fit).residuals))
     normal = ndtri((np.arange(len(r)) + 0.5) / len(r))
     _scatter(ax, normal, r / _scale(fit, r), _outliers(fit, r))
     ax.plot(normal[:: len(r) // 200 + 1], normal[:: len(r) // 200 + 1], color="0.3", linewidth=0.8)
@@ -180,6 +182,11 @@ def _finish(ax: Axes, x: str, y: str) -> Axes:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
     return ax
+
+
+def _flagging(fit: Fit) -> Fit:
+    """The fit whose residuals mark the outliers."""
+    return getattr(fit, "reweighted", fit)
 
 
 def _scale(fit: Fit, r: Array) -> float:

@@ -38,7 +38,7 @@ def test_defaults_recover_a_line_among_45_percent_outliers(method, where, n, p, 
     fit = method(X, y)
     np.testing.assert_allclose(theta(fit), [1] + [2] * p, atol=0.05 if noise else 1e-10)
     assert fit.status == "optimal" and not fit.inliers[bad].any() and fit.inliers[~bad].mean() > 0.95
-    np.testing.assert_array_equal(fit.inliers, np.abs(y - fit.predict(X)) <= fit.threshold)
+    np.testing.assert_array_equal(fit.inliers, np.abs(y - getattr(fit, "reweighted", fit).predict(X)) <= fit.threshold)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -262,3 +262,49 @@ def test_many_columns_where_no_random_subset_is_clean(method, where, p, share):
 def test_more_columns_than_rows_is_refused(method):
     with pytest.raises(lf.InputError, match="leave no row out"):
         method(*make_data(20, 30), lf.Model(lf.L2(), lf.Lasso(1.0)))
+
+
+@pytest.mark.parametrize("method", [lf.lts, lf.ransac])
+@pytest.mark.parametrize("n, p", [(20, 3), (45, 11)])
+def test_the_scale_of_a_small_clean_sample(method, n, p):
+    rng = np.random.default_rng(0)
+    fits = [method(rng.normal(size=(n, p)), 3 * rng.normal(size=n)) for _ in range(25)]
+    assert np.mean([fit.inliers for fit in fits]) > 0.93
+    assert np.median([fit.threshold for fit in fits]) == pytest.approx(2.5 * 3, rel=0.15)
+
+
+@pytest.mark.parametrize("method", METHODS[:3])
+@pytest.mark.parametrize("n, size", [(240, 8), (50_000, 16)])
+def test_each_level_follows_most_of_its_rows(method, n, size):
+    """A quarter of each small level lies far off, the base level's too. In the tall case one level is large."""
+    rng = np.random.default_rng(0)
+    level = np.minimum(np.arange(n) // size, 29)
+    x, effects = rng.normal(size=n), rng.normal(0, 5, 30)
+    y = x + effects[level] + rng.normal(size=n) + 40 * (np.arange(n) % 4 == 0)
+    options = {"max_trials": 100} if method is lf.ransac else {}
+    fit = method(np.column_stack([x, np.eye(30)[level][:, 1:]]), y, **options)
+    np.testing.assert_allclose(fit.intercept + np.append(0, fit.coef[1:]), effects, atol=3)
+
+
+@pytest.mark.parametrize("n, p, share", [(300, 1, 0.7), (4000, 2, 0.85), (3000, 4, 0.65)])
+def test_ransac_needs_no_threshold_among_mostly_clutter(n, p, share):
+    X, y, bad = contaminated(n, p, share)
+    fit = lf.ransac(X, np.where(bad, np.random.default_rng(1).uniform(-30, 30, n), y))
+    np.testing.assert_allclose(theta(fit), [1] + [2] * p, atol=0.05)
+    assert 0.2 < fit.threshold < 0.35
+
+
+def test_ransac_prefers_a_loose_majority_to_a_tight_minority_or_a_grid():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 1000)
+    y = np.where(np.arange(1000) < 750, 2 * x + rng.normal(size=1000), 30 - 3 * x)
+    assert lf.ransac(x, y).coef[0] == pytest.approx(2, abs=0.1)
+    assert lf.ransac(x.round(), (x.round() + 2 * rng.normal(size=1000)).round()).inliers.mean() > 0.95
+
+
+@pytest.mark.parametrize("method, name", [(lf.ransac, "RANSAC"), (lf.lts, "LTS"), (lf.mm, "MM")])
+def test_a_result_names_its_method_and_an_exact_fit(method, name):
+    X, y = make_data(200, 2)
+    plain, piled = method(X, y), method(X, np.maximum(y, np.quantile(y, 0.65)))
+    assert repr(plain).startswith(name) and not plain.exact and "exact" not in repr(plain)
+    assert piled.exact and "exact fit" in repr(piled)

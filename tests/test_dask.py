@@ -139,3 +139,12 @@ def test_rows_are_never_collected_silently():
     for method in (lf.fit, lf.ransac):
         with pytest.raises(lf.InputError, match="row 30001, column 2"):
             method(da.from_array(X, (9000, -1)), y)
+
+
+def test_selections_that_dask_partitions_differently_are_paired_row_by_row(tmp_path):
+    X, y = make_data(9000, 12)
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    dd.from_pandas(frame, npartitions=12).to_parquet(tmp_path)
+    lazy, used = dd.read_parquet(tmp_path), [f"x{j}" for j in range(8)]
+    for given in ((lazy[used].values, lazy.y.values), (lazy[used], lazy.y.values), (lazy[used].values, y)):
+        np.testing.assert_allclose(lf.fit(*given, lf.L2()).theta, lf.fit(X[:, :8], y, lf.L2()).theta)

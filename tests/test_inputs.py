@@ -54,6 +54,11 @@ FORMS = {
     ),
     "arrow": lambda X, y: (pa.table(frame(X).astype({"flag": bool})), pa.array(y)),
     "arrow chunks": lambda X, y: (pa.table(frame(X)), pa.chunked_array([y[:9], y[9:]])),
+    "pandas sparse": lambda X, y: (frame(X).astype(pd.SparseDtype(float, 0)), pd.Series(y, dtype="Sparse[float]")),
+    "pandas partly sparse": lambda X, y: (frame(X).astype({"flag": "Sparse[bool]"}), y),
+    "big-endian frame": lambda X, y: (frame(X.astype(">f8")), pd.Series(y.astype(">i4"))),
+    "dict": lambda X, y: (dict(zip(NAMES, X.T, strict=True)), y),
+    "dok": lambda X, y: (sparse.dok_array(X), y),
     "csr": lambda X, y: (sparse.csr_array(X), y),
     "coo matrix": lambda X, y: (sparse.coo_matrix(X.astype(int)), y),
 }
@@ -145,7 +150,6 @@ X, y = whole_numbers(12)
         (X, y[1:], None, "12 rows but y has 11"),
         (X, X, None, "one column"),
         (X[:0], y[:0], None, "empty"),
-        (X[:, :0], y, None, "empty"),
         ([[1, 2], [3]], [1, 2], None, "equal length"),
         (X[None], y, None, "shape"),
         (None, y, None, "shape"),
@@ -161,3 +165,28 @@ def test_memory_maps(tmp_path):
     np.save(tmp_path / "X.npy", X.astype(np.float32))
     fit = lf.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y, lf.L1())
     np.testing.assert_allclose(theta(fit), theta(lf.fit(X.astype(np.float32).astype(float), y, lf.L1())), rtol=1e-10)
+
+
+def test_times_are_refused_as_times():
+    for times in (pd.period_range("2020-01", periods=12, freq="M"), pd.date_range("2020-01-01", periods=12).date):
+        for given in (times, pd.DataFrame({"when": times})):
+            with pytest.raises(lf.InputError, match="days since"):
+                lf.fit(given, y)
+
+
+def test_integers_too_large_for_a_float_and_nulls_in_arrow_columns():
+    stamps = 1_700_000_000_000_000_001 + 10**12 * np.arange(12)
+    assert lf.fit(pa.table({"t": stamps}), np.arange(12)).coef[0] == pytest.approx(1e-12, rel=1e-8, abs=0)
+    for dtype in ("double[pyarrow]", "int64[pyarrow]"):
+        with pytest.raises(lf.InputError, match="row 5, column 'a'"):
+            lf.fit(pd.DataFrame({"a": [*range(5), None, *range(6)], "b": range(12)}, dtype=dtype), y)
+
+
+@pytest.mark.parametrize("n", [11, 20_001])
+def test_no_columns_fit_the_intercept(n):
+    y = make_data(n)[1]
+    for loss, centre in ((lf.L1(), np.median(y)), (lf.L2(), y.mean()), (lf.LInf(), (y.min() + y.max()) / 2)):
+        fit = lf.fit(np.empty((n, 0)), y, loss)
+        assert fit.predict(np.empty((1, 0))) == pytest.approx([centre]) and "intercept" in repr(fit)
+    with pytest.raises(lf.InputError, match="no intercept"):
+        lf.fit(np.empty((n, 0)), y, intercept=False)

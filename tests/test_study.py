@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from sklearn.metrics import mean_absolute_error
+from sklearn.metrics import mean_absolute_error, mean_pinball_loss
 from sklearn.model_selection import GroupKFold, KFold
 from support import SOLVERS, make_data, real_data
 
@@ -105,11 +105,11 @@ def test_sandwich_errors_match_statsmodels_and_quantreg():
     assert 0.0283 * 0.9 < lf.intervals(lf.Model(lf.Quantile(0.5)), *real_data("engel")).se[0] < 0.0373 * 1.1
 
 
-def test_interval_weights_are_repeat_counts():
+def test_interval_weights_can_be_repeat_counts():
     X, y = make_data(200)
     weights = np.arange(200) % 3
     weighted, repeated = (
-        lf.intervals(lf.Model(), X, y, weights=weights),
+        lf.intervals(lf.Model(), X, y, weights=weights, counts=True),
         lf.intervals(lf.Model(), X.repeat(weights, 0), y.repeat(weights)),
     )
     np.testing.assert_allclose(weighted.coef, repeated.coef, rtol=1e-6)
@@ -221,3 +221,22 @@ def test_a_warm_start_leaves_no_intercept_behind():
 def test_bad_arguments(work):
     with pytest.raises(lf.InputError):
         work([lf.Model(lf.L2()), lf.Model(lf.L1())], *make_data())
+
+
+def test_tune_scores_models_by_the_loss_that_they_share():
+    X, y = make_data(102)
+    losses = [lf.Quantile(0.8), lambda r: cp.abs(r) / 2 + 0.3 * r]
+    models = [lf.Model(loss, lf.Ridge(alpha)) for loss, alpha in zip(losses, (1.0, 30.0), strict=True)]
+    found = lf.tune(models, X, y, KFold(2))
+    for model, errors in zip(models, found.errors, strict=True):
+        fit = lf.fit(X[51:], y[51:], model.loss, model.penalty / 2)
+        assert errors[0] == pytest.approx(mean_pinball_loss(y[:51], fit.predict(X[:51]), alpha=0.8))
+    assert "Quantile" in repr(found)
+
+
+@pytest.mark.parametrize("rank", [lf.tune, lf.compare])
+def test_models_with_different_targets_need_a_score(rank):
+    models = {"median": lf.Model(lf.L1()), "upper": lf.Model(lf.Expectile(0.9))}
+    with pytest.raises(lf.InputError, match="score="):
+        rank(models, *make_data())
+    assert np.diff(rank(models, *make_data(), score=lambda r, w: np.mean(r > 0))["error"]) < 0

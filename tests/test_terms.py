@@ -179,3 +179,20 @@ def test_cone_projections_split_a_point_orthogonally(kind, size):
     np.testing.assert_allclose((u * (x - u)).sum(axis=1), 0, atol=1e-10)
     predicted = kappa[:, None] * step + np.einsum("ij,ijk,ijl,il->ik", weights, vectors, vectors, step)
     np.testing.assert_allclose(moved - u, predicted, atol=1e-9)
+
+
+ONE = np.array([2.0])
+
+
+@pytest.mark.parametrize(
+    "given, plain",
+    [
+        (lf.Model(lambda r: cp.huber(r, ONE)), lf.Model(2 * lf.Huber(2.0))),
+        (lf.Model(lf.Huber(ONE), lf.Lasso(ONE)), lf.Model(lf.Huber(2.0), lf.Lasso(2.0))),
+        (lf.Model(lambda r: cp.norm1(r) / ONE), lf.Model(lf.L1() / 2)),
+        (lf.Model(lf.L2(), lambda m: cp.quad_over_lin(m.coef, ONE)), lf.Model(lf.L2(), lf.Ridge(1.0))),
+        (lf.Model(lambda r: cp.perspective(cp.sum_squares(r), SCALE) + SCALE), lf.Model(lambda r: 2 * cp.norm2(r))),
+    ],
+)
+def test_other_ways_to_write_a_model(given, plain):
+    assert given.fit(*make_data()).objective == pytest.approx(plain.fit(*make_data()).objective, rel=1e-7)

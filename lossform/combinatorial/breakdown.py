@@ -1,23 +1,25 @@
 """High-breakdown fits: least trimmed squares and MM. Both improve many random starts by reweighting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
 
+from lossform.combinatorial.levels import follow_majorities
+from lossform.combinatorial.reweighting import CUTOFF, inlier_scale, raw_scale, reweighted
 from lossform.combinatorial.search import RobustFit, Search
 from lossform.combinatorial.starts import inner_halves
-from lossform.data.arrays import Array, dense, weighted_median
+from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import require_count
 from lossform.data.threads import own_threads
 from lossform.model import Model, read_settings, timed
+from lossform.result import Fit
 from lossform.terms.losses import L2, NORMAL_MAD
 
 STARTS = 500
-CUTOFF = 2.5  # rows beyond this many robust scales are outliers
 S_TUNING, MM_TUNING = 1.54764, 4.685061  # bisquare constants for 50% breakdown and for 95% efficiency
 
 
@@ -28,14 +30,15 @@ class BreakdownFit(RobustFit):
     Attributes:
         scale: The robust scale of the residuals, consistent with σ for normal errors.
         weights: Of each row in the final fit. For `lts`, 1 on the kept rows and 0 on the others.
+        reweighted: The fit that flags the outliers. For `lts`, a refit to the inliers; for `mm`, the fit itself.
     """
 
     scale: float
     weights: Array
+    reweighted: Fit
 
     def _headline(self) -> list[str]:
-        how = "trimmed" if np.isin(self.weights, (0, 1)).all() else "reweighted by the bisquare"
-        return [*super()._headline(), f"{how}, scale {self.scale:.4g}"]
+        return [*super()._headline(), f"scale {self.scale:.4g}"]
 
 
 class Criterion(Protocol):
@@ -115,18 +118,12 @@ def best_start(search: Search, criterion: Criterion, largest: float = np.inf) ->
     return z
 
 
-def inlier_scale(r: Array, w: Array | None, rank: int, floor: float) -> float:
-    """σ of the rows within 2.5σ of a high-breakdown fit, reached from the median's generous estimate."""
-    sizes, w = np.abs(r), np.ones(len(r)) if w is None else w
-    scale = weighted_median(sizes, None if np.ptp(w) == 0 else w) / NORMAL_MAD * (1 + 5 / max(len(r) - rank, 1))
-    for _ in range(50):
-        inside = sizes <= CUTOFF * max(scale, floor)
-        count = np.count_nonzero(inside)
-        variance = np.average(sizes[inside] ** 2, weights=w[inside]) * count / max(count - rank, 1)
-        scale, last = np.sqrt(variance) / 0.9546, scale  # the σ of a normal cut off at 2.5σ
-        if abs(scale - last) <= 1e-3 * last:
-            break
-    return max(float(scale), floor)
+def trimmed_start(search: Search, kept: float, largest: float = np.inf) -> tuple[Array, float]:
+    """The start of a trimmed fit, with each level on its own majority, and the raw scale there."""
+    z, stage = best_start(search, Trimmed(kept), largest)[0], search.workshop
+    scale = max(raw_scale(stage, z, kept), search.floor(z))
+    z = follow_majorities(stage, z, CUTOFF * scale)
+    return z, scale
 
 
 def lts(
@@ -151,7 +148,8 @@ def lts(
         rank = search.batch.rank
         count = min((rows.n + rows.p + 2) // 2, rows.n) if keep is None else require_count(keep, "keep", rank, rows.n)
         criterion, stage = Trimmed(count / rows.n), search.stage(np.inf)
-        z = stage.improve(best_start(search, criterion), partial(criterion.weigh, w=stage.w), 1000)[0]
+        start, scale = trimmed_start(search, criterion.share)
+        z = stage.improve(start[None], partial(criterion.weigh, w=stage.w), 1000)[0]
         floor = search.floor(z)
 
         def best_rows(r: Array) -> Array:
@@ -162,7 +160,11 @@ def lts(
             return kept
 
         fit, kept = search.finish(z, best_rows)
-        return timed(_flagged(fit, inlier_scale(fit.residuals, None, rank, floor), 1.0 * kept), started)
+        z, scale, _ = reweighted(search.workshop, start, scale, floor)
+        inliers = np.abs(stage.residuals(z[None])[0]) <= CUTOFF * scale
+        final = search.problem.fit_to(replace(rows, w=inliers.astype(float)), settings, fit.theta)
+        scale = inlier_scale(final.residuals, scale, rank, floor)
+        return timed(_flagged("LTS", fit, final, scale, floor, kept.astype(float)), started)
 
 
 def mm(
@@ -184,14 +186,23 @@ def mm(
         z, stage = best_start(search, criterion), search.stage(np.inf)
         criterion.floor, criterion.steps = search.floor(z[0]), 4
         rough = criterion.scale(stage.residuals(z), stage.w).item()
+        z = follow_majorities(search.workshop, z[0], CUTOFF * rough)[None]
         z = stage.improve(z, partial(criterion.weigh, w=stage.w), 200, 1e-5 * rough)  # the scale's error is its square
         criterion.steps = 60 if rows.n < 1e4 else 8
         scale = criterion.scale(stage.residuals(z), stage.w).item()
         weigh = partial(bisquare_weights, reach=MM_TUNING * scale)
         fit, weights = search.finish(stage.improve(z, weigh, 500, 1e-8 * scale)[0], weigh, 1e-6)
-        return timed(_flagged(fit, scale, weights), started)
+        return timed(_flagged("MM", fit, fit, scale, criterion.floor, weights), started)
 
 
-def _flagged(fit: Any, scale: float, weights: Array) -> BreakdownFit:
-    inliers = np.abs(fit.residuals) <= CUTOFF * scale
-    return BreakdownFit(**fit.as_fields(), inliers=inliers, threshold=CUTOFF * scale, scale=scale, weights=weights)
+def _flagged(method: str, fit: Fit, final: Fit, scale: float, floor: float, weights: Array) -> BreakdownFit:
+    return BreakdownFit(
+        **fit.as_fields(),
+        inliers=np.abs(final.residuals) <= CUTOFF * scale,
+        threshold=CUTOFF * scale,
+        exact=bool(scale <= floor),
+        method=method,
+        scale=scale,
+        weights=weights,
+        reweighted=final,
+    )

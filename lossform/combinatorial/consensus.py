@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lossform.combinatorial.breakdown import CUTOFF, Trimmed, best_start, inlier_scale
+from lossform.combinatorial.breakdown import trimmed_start
+from lossform.combinatorial.levels import follow_majorities
+from lossform.combinatorial.minority import tight_minority
+from lossform.combinatorial.reweighting import CUTOFF, reweighted
 from lossform.combinatorial.search import RobustFit, Search, Stage
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
@@ -85,15 +88,22 @@ def ransac(
                 f"The largest consensus in {trials:,} trials has {contest.vote.rows} rows, fewer than "
                 f"min_samples = {size}. Raise the threshold (now {contest.threshold:.3g}), or lower min_samples."
             )
+        winner = contest.winner()
         agrees = partial(_agrees, threshold=contest.threshold)
-        fit, _ = search.finish(search.stage(np.inf).improve(contest.leader[None], agrees, 200)[0], agrees)
+        fit, _ = search.finish(search.stage(np.inf).improve(winner[None], agrees, 200)[0], agrees)
         inliers = agrees(fit.residuals)
         if rows.w is not None:
             inliers = inliers & rows.rowwise(_is_present)
         share = contest.vote.share if rows.lazy else rows.whole.weigh(inliers).sum() / rows.weight
         reached = _confidence(share, search.n, size, trials)
         result = RansacFit(
-            **fit.as_fields(), inliers=inliers, threshold=contest.threshold, trials=trials, confidence=reached
+            **fit.as_fields(),
+            inliers=inliers,
+            threshold=contest.threshold,
+            exact=contest.exact,
+            method="RANSAC",
+            trials=trials,
+            confidence=reached,
         )
     if max_trials is None and trials >= cap and reached < 0.5:
         raise NotConverged(
@@ -110,17 +120,18 @@ class Contest:
 
     def __init__(self, search: Search, threshold: float | None) -> None:
         self.search, rank = search, search.batch.rank
-        self.screen, self.workshop = search.stage(max(500, 10 * rank)), search.stage(max(2000, 60 * rank))
+        self.screen, self.workshop = search.stage(max(500, 10 * rank)), search.workshop
         self.vote, self.screened, self.raw = Vote(0.0, -np.inf, 0), 0.0, 0.0
         # An estimated threshold is the scale of one fit. A rival may not win on it merely by being looser.
-        self.estimated = threshold is None
+        self.estimated, self.exact = threshold is None, False
         self.merit = attrgetter("closeness") if threshold is None else attrgetter("share", "closeness")
         if threshold is None:
             present = len(self.workshop.y)
-            z = best_start(search, Trimmed(min((present + rank + 1) // 2 / present, 1.0)), present)
-            scale = inlier_scale(self.workshop.residuals(z)[0], self.workshop.w, rank, search.floor(z[0]))
-            self.threshold = CUTOFF * scale
-            self.enter(z)
+            z, scale = trimmed_start(search, min((present + rank + 1) // 2 / present, 1.0), present)
+            majority = reweighted(self.workshop, z, scale, search.floor(z))
+            start = tight_minority(search, self.screen, self.workshop, majority) or majority
+            self.threshold = CUTOFF * start.scale
+            self.enter(start.z[None])
         else:
             self.threshold = threshold or search.floor(np.zeros(search.batch.k) + search.batch.spread)
 
@@ -141,6 +152,15 @@ class Contest:
                 bar.total = max(needed, trials)
                 bar.update(count)
         return trials
+
+    def winner(self) -> Array:
+        """The leader, with each level on its own majority. An estimated threshold is taken from it afresh."""
+        z = follow_majorities(self.workshop, self.leader, self.threshold)
+        if self.estimated:
+            floor = self.search.floor(z)
+            z, scale, _ = reweighted(self.workshop, z, self.cap, floor)
+            self.threshold, self.exact = CUTOFF * scale, scale <= floor
+        return z
 
     def enter(self, z: Array) -> None:
         """Refine the batch's best few, unless they are far behind the best that any subset has given."""

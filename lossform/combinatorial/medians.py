@@ -28,6 +28,10 @@ class TheilSenFit(Fit):
     _slopes: Slopes | None
     _bounds: tuple[float, float] | None
 
+    @property
+    def _title(self) -> str:
+        return "Theil-Sen fit"
+
     def slope_interval(self, level: float = 0.95) -> tuple[float, float]:
         """Sen's distribution-free confidence interval for the slope."""
         if self._slopes is None or self._bounds is None:

@@ -18,6 +18,8 @@ from lossform.result import Fit
 from lossform.solve.batch import Batch, solve_each
 from lossform.solve.request import Settings
 
+RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a level has no rows
+
 Weigh = Callable[[Array], Array]  # from residuals, a line for each candidate, to the weights of the rows
 
 
@@ -26,12 +28,20 @@ class RobustFit(Fit):
     """A fit to chosen rows. Its status and gap describe the final fit on those rows.
 
     Attributes:
-        inliers: Marks the rows whose |residual| is at most `threshold`.
+        inliers: Marks the rows whose |residual| is at most `threshold`; for `lts`, in the reweighted fit.
         threshold: 2.5 robust scales, unless RANSAC was given one.
+        exact: Whether so many rows lie exactly on the fit that the scale is 0, as with a pile of tied responses.
+        method: "RANSAC", "LTS" or "MM".
     """
 
     inliers: Any
     threshold: float
+    exact: bool
+    method: str
+
+    @property
+    def _title(self) -> str:
+        return f"{self.method} fit"
 
     def _headline(self) -> list[str]:
         count = (
@@ -39,7 +49,13 @@ class RobustFit(Fit):
             if isinstance(self.inliers, np.ndarray)
             else "inliers"
         )
-        return [*super()._headline(), f"{count}, within {self.threshold:.4g}"]
+        lines = [*super()._headline(), f"{count}, within {self.threshold:.4g}"]
+        if self.exact:
+            lines.append(
+                "exact fit: the scale is 0, so every row off the fit is an outlier. "
+                "If the inliers only share one value of y, use lf.fit."
+            )
+        return lines
 
 
 class Search:
@@ -150,6 +166,11 @@ class Search:
             Z[todo, leaving], y[todo, leaving] = spare[joining], pilot.y[joining]
         return np.isin(np.arange(len(Z)), todo, invert=True)
 
+    @cached_property
+    def workshop(self) -> "Stage":
+        """Enough rows to settle a scale, and to hold some thirty rows of each level of a factor."""
+        return self.stage(max(2000, 60 * self.batch.rank))
+
     def stage(self, size: float) -> "Stage":
         """About this many rows that stand for all."""
         survey = self.survey
@@ -212,6 +233,11 @@ class Stage:
     def residuals(self, z: Array) -> Array:
         r = z[:, : self.batch.k] @ self.Z.T
         return np.subtract(self.y, r, out=r)
+
+    def directions(self, weights: Array) -> Array:
+        """G⁻¹x for each row x, one a column, with G the Gram matrix under these weights."""
+        G = (self.Z.T * weights) @ self.Z
+        return np.linalg.inv(G + np.diag(1e-12 * G.diagonal() + RIDGE)) @ self.Z.T
 
     def improve(self, z: Array, weigh: Weigh, steps: int, until: float = 0.0) -> Array:
         """Reweighted least-squares steps under the model's penalty and constraints."""

@@ -39,6 +39,11 @@ class Block(NamedTuple):
         """`w`, or ones if there is none."""
         return np.ones(len(self.y)) if self.w is None else self.w
 
+    @property
+    def span(self) -> slice:
+        """Where these rows lie among all."""
+        return slice(self.start, self.start + len(self.y))
+
     def weigh(self, values: Any) -> Any:
         return values if self.w is None else self.w * values
 

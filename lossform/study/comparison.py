@@ -15,7 +15,7 @@ from lossform.progress import progress
 from lossform.result import Fit
 from lossform.solve import backends
 from lossform.study.paths import Fits, follow, read_models
-from lossform.study.tuning import error_columns, held_out_errors, read_folds, trimmed_error
+from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.table import Table, columns_of
 
 
@@ -30,6 +30,7 @@ def compare(
     *,
     weights: Any = None,
     folds: Any = 5,
+    score: Any = None,
     seed: int = 0,
 ) -> Table:
     """One row for each solver; or, given a dict of models, one for each model.
@@ -39,7 +40,8 @@ def compare(
             `(name, solver_options)`.
         reduce: False hands each solver all the rows. "both" shows reduced beside whole.
         time_limit: Seconds for each row.
-        folds: For a dict of models, as for `tune`: their robust error is taken on held-out rows.
+        folds: For a dict of models, as for `tune`: their error is taken on held-out rows.
+        score: Likewise. Models with different targets, such as two quantiles, need it.
     """
     rows = read_in_memory(X, y, weights, "compare")
     read_settings(tol=tol, time_limit=time_limit)
@@ -48,8 +50,10 @@ def compare(
         if solvers is not None or reduce is not False:
             raise InputError("solvers and reduce are for comparing solvers on one model. Give one model, or drop them.")
         labels, models = read_models(model)
-        errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), trimmed_error, how)
-        return Fits(labels, list(follow([entry.terms for entry in models], rows, how)), **error_columns(errors))
+        chosen, errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), score, how)
+        return Fits(
+            labels, list(follow([entry.terms for entry in models], rows, how)), [chosen.note], **error_columns(errors)
+        )
     if model.terms.loss.needs_scale:  # so that all solve one and the same problem
         model = replace(model, loss=model.on(rows).fit(read_settings()).loss)
     if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtr
 
 from lossform.data.arrays import Array, dense, with_ones
 from lossform.data.inputs import read_new, require_same_index
 from lossform.data.lazy import read_in_memory
-from lossform.data.numbers import read_seed, require_count, require_number
+from lossform.data.numbers import read_seed, require_count, require_flag, require_number
 from lossform.data.threads import own_threads
 from lossform.errors import InputError
 from lossform.model import Model, require_model
@@ -17,15 +16,25 @@ from lossform.result import Fit, binds, column_labels
 from lossform.solve.posing import pose
 from lossform.solve.problem import Problem
 from lossform.solve.request import Settings
-from lossform.study.spread import Spread, bootstrap, effective_rows, exact_whitening, read_clusters, sandwich
+from lossform.study.bootstrap import bootstrap
+from lossform.study.sample import Sample, read_clusters
+from lossform.study.sandwich import ON_KINK, sandwich
+from lossform.study.spread import Spread
 from lossform.table import Table
 from lossform.terms.program import Program
 from lossform.terms.structure import Structure
 
+LEAST_CLUSTERS = 5
+LEAST_BEYOND = 5  # rows on each side of a quantile, below which it follows the laws of extremes
+RESOLUTION = 1e-11  # a standard error this small beside its estimate is the fit's own error
+CANCELLED = 1e-6  # a sum this small beside its terms is 0, to the accuracy of a computed direction
+NAMED_TERMS = 10  # in one note
+
 # Why a term has no interval.
 EXTREMES = "a few extreme rows decide this fit, and neither a sandwich nor a bootstrap is valid for that"
 PINNED = "on a bound, tied to another or at a penalty's zero, where no standard method is valid"
-FEW_ROWS = "it rests on too few rows"
+FEW_ROWS = "it rests on one or two rows"
+FEW_CLUSTERS = "it rests on one or two clusters"
 UNIDENTIFIED = "not identified by the data"
 NO_SPREAD = "fixed by the model, or by tied or exactly fitted data"
 
@@ -42,22 +51,20 @@ class Intervals(Table):
         method: "sandwich", "bootstrap", "cluster bootstrap" or "none".
     """
 
-    def __init__(
-        self, fit: Fit, spread: Spread, level: float, method: str, invalid: dict[str, Array], null: Array
-    ) -> None:
-        self.fit, self.level, self.method, self._spread, self._null = fit, level, method, spread, null
-        self._barred = np.any([mask for why, mask in invalid.items() if why != UNIDENTIFIED], axis=0)
-        theta = spread.theta
-        se, ends = spread.of(np.eye(len(theta)), level)
-        invalid[NO_SPREAD] = ~(se > 1e-11 * np.abs(theta)) & ~np.any(list(invalid.values()), axis=0)
+    def __init__(self, fit: Fit, spread: Spread, level: float, method: str, barred: dict[str, Array]) -> None:
+        """`barred` holds, for each reason, directions in θ along which there is no interval."""
+        self.fit, self.level, self.method, self._spread, self._barred = fit, level, method, spread, barred
+        theta, entries = spread.theta, np.eye(len(spread.theta))
+        se, ends = spread.of(entries, level)
+        invalid = {why: _depends_on(entries, directions) for why, directions in barred.items()}
+        invalid[NO_SPREAD] = ~(se > RESOLUTION * np.abs(theta)) & ~np.any(list(invalid.values()), axis=0)
         bad = np.any(list(invalid.values()), axis=0)
         se[bad], ends[bad] = np.nan, np.nan
         self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
         terms = np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)
-        p_values = 2 * stdtr(spread.freedom, -np.abs(theta / se))
-        p_values = np.array([float(f"{p:.2g}") for p in p_values])
+        p_values = np.array([float(f"{p:.2g}") for p in spread.p_values(se, level)])
         columns = {"term": terms, "estimate": theta, "se": se, "lower": ends[:, 0], "upper": ends[:, 1], "p": p_values}
-        named = {why: "any term" if mask.all() else ", ".join(terms[mask][:10]) for why, mask in invalid.items()}
+        named = {why: "any term" if mask.all() else _listed(terms[mask]) for why, mask in invalid.items()}
         notes = [f"No interval for {names}: {why}." for why, names in named.items() if names]
         super().__init__(columns, f"{fit.loss}: {100 * level:g}% intervals, method: {method}", notes)
 
@@ -65,9 +72,19 @@ class Intervals(Table):
         """The interval for the fitted value (not for a new response) at each row of X: rows × 2."""
         Z = with_ones(read_new(X, len(self.fit.coef), self.fit.names))
         ends = self._spread.of(Z, self.level)[1]
-        rounding = 1e-7 * np.abs(Z) @ np.abs(self._null).max(axis=1, keepdims=True, initial=0.0)
-        ends[(np.abs(Z @ self._null) > rounding).any(axis=1) | Z[:, self._barred].any(axis=1)] = np.nan
+        for directions in self._barred.values():
+            ends[_depends_on(Z, directions)] = np.nan
         return ends
+
+
+def _depends_on(Z: Array, directions: Array) -> Array:
+    """Whether each entry of Z·θ changes along any of the directions, by more than their rounding."""
+    return (np.abs(Z @ directions) > CANCELLED * np.abs(Z) @ np.abs(directions)).any(axis=1)
+
+
+def _listed(terms: Array) -> str:
+    more = f" and {len(terms) - NAMED_TERMS} more" if len(terms) > NAMED_TERMS else ""
+    return ", ".join(terms[:NAMED_TERMS]) + more
 
 
 def intervals(
@@ -80,6 +97,7 @@ def intervals(
     cluster: Any = None,
     draws: int = 500,
     weights: Any = None,
+    counts: bool = False,
     seed: int = 0,
 ) -> Intervals:
     """Confidence intervals for the coefficients and for fitted values.
@@ -88,59 +106,58 @@ def intervals(
         method: "sandwich", "bootstrap", or "auto" for the sandwich wherever it is valid.
         cluster: One label a row. The bootstrap then draws whole clusters.
         draws: Bootstrap fits.
-        weights: Repeat counts, so their sum is the size of the sample.
+        weights: Sampling or precision weights. Their scale does not change the size of the sample.
+        counts: True makes the weights repeat counts, whose sum is the size of the sample.
     """
     level, draws, rng = require_number(level, "level", 0, 1), require_count(draws, "draws", 20), read_seed(seed)
     if method not in ("auto", "sandwich", "bootstrap"):
         raise InputError(f'method is {method!r}. Give "auto", "sandwich" or "bootstrap".')
     require_same_index({"X": X, "cluster": cluster})
+    counts = require_flag(counts, "counts")
     problem = require_model(model).on(read_in_memory(X, y, weights, "intervals"))
     member = None if cluster is None else read_clusters(cluster, problem.rows.n)
-    if member is not None and member.max() < 4:
+    if member is not None and member.max() + 1 < LEAST_CLUSTERS:
         raise InputError(f"There are only {member.max() + 1} clusters, too few to resample. Give at least five.")
     problem.declared.require_alike("Intervals treat rows as a random sample")
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
-        fit, shape = problem.fit(Settings()), problem.survey.shape
+        fit, sample = problem.fit(Settings()), Sample.of(problem.survey, counts, member)
         task = pose(replace(problem.declared, loss=fit.loss), problem.survey)
-        theta, structure = fit.theta, task.structure
-        rows, T = problem.survey.rows, exact_whitening(problem.survey.rows, shape.whiten)
-        whiten, null = (_in_users_units(M, problem.survey.origin) for M in (T, shape.null))
-        null *= bool(fit.unidentified)
-        spare = problem.rows.weight - whiten.shape[1]
-        if spare < 1:
+        theta, structure, binding = fit.theta, task.structure, _binding(problem, fit)
+        if sample.size < sample.rank + 1:
             raise InputError(
-                f"The rows' total weight, {problem.rows.weight:g}, leaves nothing to estimate errors from. "
-                "Use more rows or fewer columns; weights are repeat counts."
+                f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
             )
-        rests_on = effective_rows(rows, T, whiten)
-        spread = Spread(theta, np.zeros((1, len(theta))), np.clip(rests_on - 1, 1, spare))
-        binding = _binding(problem, fit)
-        if _rests_on_extremes(structure, problem.rows.weight, whiten.shape[1]) or any(rule.walls for rule in binding):
-            return Intervals(fit, spread, level, "none", {EXTREMES: np.ones(len(theta), dtype=bool)}, null)
+        if _rests_on_extremes(structure, sample, fit.residuals) or any(rule.walls for rule in binding):
+            nothing = Spread(theta, np.zeros((1, len(theta))), np.ones(len(theta)))
+            return Intervals(fit, nothing, level, "none", {EXTREMES: np.eye(len(theta))})
 
-        plain = not (problem.declared.costs or binding or member is not None or method == "bootstrap")
-        if (root := sandwich(rows, T, structure, fit.residuals) if plain else None) is not None:
-            spread, used = spread._replace(L=root @ whiten.T), "sandwich"
-        elif method == "sandwich":
+        rests_on, fragile = sample.support()
+        freedom = np.clip(rests_on - 1, 1, sample.size - sample.rank)
+        is_plain = not (problem.declared.costs or binding or member is not None or method == "bootstrap")
+        spread, used = sandwich(sample, structure, theta, fit.residuals, freedom) if is_plain else None, "sandwich"
+        if spread is None and method == "sandwich":
             raise InputError(
                 "Sandwich errors are not valid with a penalty, a binding constraint, clusters, or few rows on one "
                 'side of a kink. Use method="bootstrap".'
             )
-        else:
-            freedom = np.minimum(spread.freedom, np.inf if member is None else member.max())
-            spread = Spread(theta, bootstrap(problem, theta, member, draws, rng), freedom, draws=True)
+        if spread is None:
+            spread = Spread(theta, bootstrap(problem, sample, theta, draws, rng), freedom, draws=True)
             used = "bootstrap" if member is None else "cluster bootstrap"
-        invalid = {
-            PINNED: _pinned(task.frame.side.as_given, theta),
-            UNIDENTIFIED: (np.abs(null) * np.append(1.0, shape.spread)[:, None] > 1e-6).any(axis=1),
-            FEW_ROWS: rests_on < (2.5 if used == "sandwich" and structure.quadratic else 4.5),
+        null = problem.survey.shape.null
+        barred = {
+            PINNED: np.eye(len(theta))[:, _pinned(task.frame.side.as_given, theta)],
+            UNIDENTIFIED: _without_rounding(sample, null if fit.unidentified else null[:, :0]),
+            FEW_ROWS if member is None else FEW_CLUSTERS: _without_rounding(sample, sample.whiten @ fragile),
         }
-        return Intervals(fit, spread, level, used, invalid, null)
+        return Intervals(fit, spread, level, used, barred)
 
 
-def _in_users_units(directions: Array, origin: Array) -> Array:
-    moved = directions.copy()
-    moved[0] -= origin[1:] @ directions[1:]
+def _without_rounding(sample: Sample, directions: Array) -> Array:
+    """The directions in the user's θ, with 0 for each entry whose effect on the fit is only rounding."""
+    effects = np.abs(directions) * np.append(1.0, sample.survey.shape.spread)[:, None]
+    directions = np.where(effects > CANCELLED * effects.max(axis=0), directions, 0.0)
+    moved = sample.in_users_units(directions)
+    moved[0, np.abs(moved[0]) <= CANCELLED * np.abs(directions[0])] = 0.0
     return moved
 
 
@@ -149,11 +166,19 @@ def _binding(problem: Problem, fit: Fit) -> list[Any]:
     return [rule for rule, dual in zip(problem.declared.rules, duals, strict=True) if binds(dual)]
 
 
-def _rests_on_extremes(structure: Structure, n: float, rank: int) -> bool:
-    """A maximum does, and so does a quantile with only a few rows expected beyond it."""
-    lo, hi = structure.derivatives(np.array([-1e90, 1e90]), 0.0)[0]
-    tail = min(-lo, hi) / (hi - lo) if lo < hi else 0.5
-    return bool(structure.peak or structure.smooth_peaks or (tail < 0.25 and n * tail < max(5, rank)))
+def _rests_on_extremes(structure: Structure, sample: Sample, r: Array) -> bool:
+    """A maximum does, and so does a piecewise-linear loss with only a few rows beyond each of its kinks."""
+    if structure.peak or structure.smooth_peaks:
+        return True
+    if structure.curves or any(hinge.soft for hinge in structure.hinges):
+        return False
+    rounding = ON_KINK * np.median(np.abs(r))
+    enough = min(max(LEAST_BEYOND, sample.rank), sample.size / 4)
+    for hinge in structure.hinges:
+        below = sample.counts @ np.where(np.abs(r - hinge.knot) <= rounding, 0.5, r < hinge.knot)
+        if min(below, sample.size - below) >= enough:
+            return False
+    return True
 
 
 def _pinned(side: Program, theta: Array) -> Array:

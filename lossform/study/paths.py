@@ -29,7 +29,7 @@ class Fits(Table):
         intercept: Their intercepts.
     """
 
-    def __init__(self, labels: Mapping[str, Any], fits: Sequence[Fit], **extra: Any) -> None:
+    def __init__(self, labels: Mapping[str, Any], fits: Sequence[Fit], notes: Sequence[str] = (), **extra: Any) -> None:
         self.fits = tuple(fits)
         self.coef, self.intercept = (
             np.array([fit.coef for fit in fits]),
@@ -46,7 +46,7 @@ class Fits(Table):
                 name = f"coef {name}"
             columns[name] = values
         unfinished = [f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"]
-        super().__init__(columns, notes=unfinished)
+        super().__init__(columns, notes=[*notes, *unfinished])
 
     def predict(self, X: Any) -> Array:
         """Rows of X × fits."""

@@ -1,7 +1,6 @@
-"""Cross-validation, with one robust measure of error for all candidates."""
+"""Cross-validation, with one measure of error for all candidates."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,8 @@ from lossform.model import Model
 from lossform.progress import progress
 from lossform.result import Fit
 from lossform.study.paths import follow, read_models
+from lossform.study.scoring import Score, choose_score
 from lossform.table import Table
-
-Score = Callable[[Array, Array], float]
 
 
 class Tuning(Table):
@@ -31,20 +29,12 @@ class Tuning(Table):
         errors: Candidates × folds.
     """
 
-    def __init__(self, labels: Mapping[str, Any], errors: Array, best: int, model: Model, fit: Fit) -> None:
+    def __init__(
+        self, labels: Mapping[str, Any], errors: Array, best: int, model: Model, fit: Fit, score: Score
+    ) -> None:
         self.errors, self.best, self.model, self.fit = errors, best, model, fit
         marks = ["*" if i == best else "" for i in range(len(errors))]
-        super().__init__({**labels, **error_columns(errors), "best": marks})
-
-
-def trimmed_error(r: Array, w: Array) -> float:
-    """The weighted mean of |r| without its largest fifth."""
-    sizes = np.abs(r)
-    if np.ptp(w) == 0 and len(r) > 1000:
-        return float(np.partition(sizes, count := int(0.8 * len(r)))[:count].mean())
-    order = sizes.argsort()
-    shares = np.diff(np.minimum(w[order].cumsum() / w.sum(), 0.8), prepend=0.0)
-    return float(shares @ sizes[order] / 0.8)
+        super().__init__({**labels, **error_columns(errors), "best": marks}, notes=[score.note])
 
 
 def tune(
@@ -55,7 +45,7 @@ def tune(
     *,
     weights: Any = None,
     groups: Any = None,
-    score: Score = trimmed_error,
+    score: Any = None,
     seed: int = 0,
     **how: Any,
 ) -> Tuning:
@@ -64,43 +54,30 @@ def tune(
     Args:
         folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
         groups: Passed to the splitter.
-        score: The error, from held-out residuals and their weights; lower is better. By default, the mean
-            of |r| without its largest fifth.
+        score: The error, from held-out residuals and their weights; lower is better. By default, the loss
+            that the models share; if they differ in a symmetric loss, the mean of |r| without its largest fifth.
         how: As for `Model.fit`.
     """
     labels, listed = read_models(models)
     rows = read_in_memory(X, y, weights, "tune")
     require_same_index({"X": X, "groups": groups})
-    if not callable(score) or getattr(score, "__module__", "").startswith("sklearn") or not _takes_two(score):
-        raise InputError(
-            "score must take the held-out residuals and their weights, and give an error: lower is better."
-        )
-    errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
-    if np.isnan(errors).any():
-        raise InputError("The score gave NaN. Make it return a number for every fold.")
+    chosen, errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
     best = int(errors.mean(axis=1).argmin())
-    return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)))
-
-
-def _takes_two(function: Score) -> bool:
-    try:
-        inspect.signature(function).bind(None, None)
-    except (TypeError, ValueError):
-        return False
-    return True
+    return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)), chosen)
 
 
 def held_out_errors(
     models: Sequence[Model],
     rows: Rows,
     folds: list[tuple[Array, Array]],
-    score: Score,
+    given_score: Any,
     how: Mapping[str, Any],
-) -> Array:
-    """Models × folds. On a fold, each penalty is scaled by the fold's share of the weight."""
+) -> tuple[Score, Array]:
+    """The score, and the errors: models × folds. Each penalty is scaled by the fold's share of the weight."""
     for problem in (model.on(rows) for model in models):
         if problem.has_own_terms:
             problem.declared.require_alike("Cross-validation fits subsets of the rows")
+    score = choose_score(given_score, models, rows)
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:
         for j, (train, test) in enumerate(folds):
@@ -110,9 +87,11 @@ def held_out_errors(
                 model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models
             ]
             for i, fit in enumerate(follow(scaled, part, how)):
-                errors[i, j] = score(held.residuals(fit.theta), w)
+                errors[i, j] = score.error(held.residuals(fit.theta), w)
                 bar.update()
-    return errors
+    if np.isnan(errors).any():
+        raise InputError("The score gave NaN. Make it return a number for every fold.")
+    return score, errors
 
 
 def error_columns(errors: Array) -> dict[str, Array]:
