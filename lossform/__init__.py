@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from lossform.certificate.optimality import Certificate
 from lossform.combinatorial.breakdown import BreakdownFit, lts, mm
 from lossform.combinatorial.consensus import RansacFit, ransac
 from lossform.combinatorial.medians import TheilSenFit, theil_sen
@@ -33,10 +34,10 @@ from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge, TotalVar
 __version__ = "0.2.0"
 
 __all__ = [
-    "L1", "L2", "Bounds", "BreakdownFit", "Built", "EpsilonInsensitive", "Expectile", "Fit", "Fits", "GroupLasso",
-    "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss", "LossformError",
-    "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge", "Simplex",
-    "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
+    "L1", "L2", "Bounds", "BreakdownFit", "Built", "Certificate", "EpsilonInsensitive", "Expectile", "Fit", "Fits",
+    "GroupLasso", "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss",
+    "LossformError", "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge",
+    "Simplex", "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
     "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
 ]  # fmt: skip
 

@@ -10,19 +10,23 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
+from lossform.certificate.optimality import Certificate
 from lossform.data.arrays import Array
+from lossform.data.labels import per_coefficient
 from lossform.data.lazy import read_data, read_in_memory
 from lossform.data.numbers import require_flag, require_number
 from lossform.data.rows import Rows
+from lossform.engine import solve as engine
+from lossform.engine.check import check
+from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.result import Fit
-from lossform.solve import backends
-from lossform.solve.problem import Problem
-from lossform.solve.request import Settings
+from lossform.solvers import dispatch
+from lossform.solvers.interface import Options
 from lossform.terms.declaration import Terms, constraints_of
 from lossform.terms.losses import Huber, Loss
 from lossform.terms.penalties import Penalty
-from lossform.terms.reading import read_walls
+from lossform.terms.reading import read_bounds
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
@@ -111,18 +115,34 @@ class Model:
             solver_options: Passed to a named CVXPY solver.
         """
         started = perf_counter()
-        settings = read_settings(solver, reduce, tol, time_limit, solver_options)
-        return timed(self.on(read_data(X, y, weights)).fit(settings), started)
+        options = read_options(solver, reduce, tol, time_limit, solver_options)
+        return timed(engine.fit(self.on(read_data(X, y, weights)), options), started)
+
+    def check(
+        self, X: Any, y: Any, coef: Any, intercept: float = 0.0, *, weights: Any = None, tol: float = 1e-7
+    ) -> Certificate:
+        """Judge an answer from anywhere by the test that lossform's own must pass. It costs about one fit.
+
+        `coef` has one number a column, or is a dict or Series by column. `Huber()` takes its δ from the answer.
+        """
+        problem, tol = self.on(read_data(X, y, weights)), require_number(tol, "tol", 0, 1)
+        coefs = per_coefficient(coef, "coef", problem.m.p, problem.m.names, np.nan, broadcast=False)
+        theta = np.append(require_number(intercept, "intercept", -np.inf), coefs)
+        if not np.isfinite(theta).all():
+            raise InputError("coef has a missing or infinite value. Give a number for every column.")
+        if theta[0] and not self.intercept:
+            raise InputError(f"The model has no intercept, but the answer's is {theta[0]:g}. Leave it out.")
+        return check(problem, theta, tol)
 
     def on(self, rows: Rows) -> Problem:
         """This model on checked rows."""
-        return Problem(self.terms, rows)
+        return Problem.of(self.terms, rows)
 
     def build(self, X: Any, y: Any, *, weights: Any = None) -> Built:
         """The problem as one would write it in CVXPY by hand. `Huber()` first has its δ found by a fit."""
         rows = read_in_memory(X, y, weights, "Model.build")
         loss, penalty, functions, intercept = self.terms
-        loss = self.on(rows).fit(Settings()).loss if loss.needs_scale else loss
+        loss = engine.fit(self.on(rows)).loss if loss.needs_scale else loss
         m = Symbols(rows.n, rows.p, rows.names, intercept)
         cost = loss.total(m.residuals, rows.w)
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
@@ -135,7 +155,7 @@ class Model:
 
 def _on_present_rows(constraint: cp.Constraint, m: Symbols, weights: Array | None) -> cp.Constraint:
     """A constraint that treats every row alike does not hold for rows of weight 0."""
-    if weights is None or weights.all() or not read_walls(constraint, m.residuals):
+    if weights is None or weights.all() or not read_bounds(constraint, m.residuals):
         return constraint
     index = np.where(weights > 0, np.arange(m.n), weights.argmax())
     return substitute(constraint, {m.residuals.id: m.residuals[index]})
@@ -156,26 +176,26 @@ def fit(
     return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
 
 
-def read_settings(
+def read_options(
     solver: Any = "auto",
     reduce: bool = True,
     tol: float = 1e-7,
     time_limit: float | None = None,
     solver_options: Any = None,
     **unknown: Any,
-) -> Settings:
+) -> Options:
     """Checked options. The time limit starts now."""
     if unknown:
         raise InputError(f"There is no option {min(unknown)!r}. Use {', '.join(OPTIONS)}.")
     name = str(solver).lower()
-    if name != "auto" and name not in backends.installed():
-        raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *backends.installed()]}.")
+    if name != "auto" and name not in dispatch.installed():
+        raise InputError(f"The solver {solver!r} is not installed. Use one of {['auto', *dispatch.installed()]}.")
     if solver_options is not None and not isinstance(solver_options, Mapping):
         raise InputError(f"solver_options is {solver_options!r}. Give a dict of the solver's own options.")
     if solver_options and name in ("auto", "native"):
         raise InputError(f'solver="{name}" takes no solver_options. Name the CVXPY solver that they are for.')
     seconds = np.inf if time_limit is None else require_number(time_limit, "time_limit", ends="(]")
-    return Settings(
+    return Options(
         name,
         require_flag(reduce, "reduce"),
         require_number(tol, "tol", 0, 1),

@@ -20,6 +20,7 @@ from lossform.terms.term import Own
 class Effort:
     """What the backend did, before lossform's polish and check."""
 
+    route: str = ""  # in words: how the fit was solved, and why
     solver: str = "native"
     status: str = ""  # the backend's own word, for the last problem that it was given
     gap: float = np.nan  # of its own answer to that problem
@@ -44,7 +45,7 @@ class Fit:
         status: "optimal", "time_limit", "unchecked" (integer variables) or "estimate" (Theil-Sen).
         solver: The backend that solved the last problem.
         iterations: The backend's iterations and the polish steps, over all rounds.
-        seconds: Wall-clock time.
+        seconds: ResidualBound-clock time.
         residuals: y − prediction, for every row.
         duals: One for each CVXPY constraint, with CVXPY's signs: a list, or a dict if any has a name.
         variables: The values of the user's own CVXPY variables, by name.

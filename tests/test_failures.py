@@ -13,8 +13,9 @@ from scipy import sparse
 from support import CORE_LOSSES, LOSSES, SOLVERS, make_data
 
 import lossform as lf
-from lossform.solve import backends, step
-from lossform.solve.request import Answer
+from lossform.reductions.rows import lifting
+from lossform.solvers import dispatch
+from lossform.solvers.interface import Answer
 
 X, y = make_data()
 
@@ -131,7 +132,7 @@ def test_the_certificate_rejects_a_perturbed_answer(loss, n, seed, size, outlier
     """With the polish out of the way, a backend's answer is spoilt and passed off as exact."""
     X, y = make_data(n, seed=seed)
     y[0] = 1e15 if outlier and loss in ("l1", "huber", "quantile", "epsilon", "logcosh") else y[0]
-    model, honest = lf.Model(LOSSES[loss], lf.Ridge(1.0), lf.Bounds(upper=1.5)), backends._polished
+    model, honest = lf.Model(LOSSES[loss], lf.Ridge(1.0), lf.Bounds(upper=1.5)), dispatch._polished
     truth = model.fit(X, y)
 
     def spoil(request, raw, effort):
@@ -139,7 +140,7 @@ def test_the_certificate_rejects_a_perturbed_answer(loss, n, seed, size, outlier
         return answer if answer.z is None else answer._replace(z=answer.z + 10**size, error=0.0)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends, "_polished", spoil)
+        patch.setattr(dispatch, "_polished", spoil)
         try:
             fit = model.fit(X, y, solver="native")
         except lf.NotConverged as error:
@@ -157,10 +158,12 @@ def test_a_backend_that_lies(loss, status, monkeypatch):
     def liar(request):
         return Answer(np.ones(len(request.program.c)) if status == "optimal" else None, request.u, status)
 
-    monkeypatch.setitem(backends.BACKENDS, "native", liar)
+    monkeypatch.setitem(dispatch.BACKENDS, "native", liar)
     assert model.fit(X, y).objective == pytest.approx(truth.objective, rel=1e-12)
-    monkeypatch.setattr(backends, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
-    monkeypatch.setattr(step, "follow_path", lambda program, *_: (np.ones(len(program.c)), 0 * program.b, 1))
+    monkeypatch.setattr(dispatch, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
+    monkeypatch.setattr(
+        lifting, "follow_path", lambda program, *_: Answer(np.ones(len(program.c)), 0 * program.b, "optimal")
+    )
     with pytest.raises(lf.NotConverged):
         model.fit(X, y, solver="native")
 

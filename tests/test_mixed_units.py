@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from support import CORE_LOSSES, assert_solves, by_cvxpy, make_data
 
 import lossform as lf
-from lossform.solve import driver, posing
+from lossform.reductions import dense
+from lossform.reductions.rows.lifting import lifted
+from lossform.reductions.rows.scaled import standardise
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import campaign
@@ -93,7 +95,7 @@ def test_the_last_resort_alone_agrees_with_cvxpy(loss, penalty, constraints, see
     X, y = make_data(25, 4, seed)
     model = lf.Model(loss, penalty, constraints)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "tasks", lambda *given: [posing.lift(next(posing.tasks(*given)))])
+        patch.setattr(dense, "standardise", lambda *given: lifted(standardise(*given)))
         fit = model.fit(X, y)
     assert_solves(fit, by_cvxpy(model, X, y))
 

@@ -10,7 +10,7 @@ from support import assert_solves, by_cvxpy, make_data, theta
 
 import lossform as lf
 from lossform.data.rows import Block
-from lossform.solve.descent import Holds, descend
+from lossform.solvers.proximal import Separable, proximal_gradient
 from lossform.terms.symbols import Symbols
 
 GROUPS = np.arange(400) // 4
@@ -130,8 +130,8 @@ def test_descent_alone_comes_near_the_lasso(form):
     X, weights = X * np.geomspace(1e-3, 1e3, 40), np.arange(300.0) % 3
     alphas, loss = 5 * X.std(axis=0), lf.Huber(1.0)
     built = by_cvxpy(lf.Model(loss, lf.Lasso(alphas)), X, y, weights)
-    holds = Holds(Symbols(300, 40, None, True), ((1.0, lf.Lasso(alphas)),), [])
-    found = descend(Block(form(X), y, weights, 0), loss.structure(300), holds, np.zeros(41), 1e-5)
+    holds = Separable(Symbols(300, 40, None, True), ((1.0, lf.Lasso(alphas)),), [])
+    found = proximal_gradient(Block(form(X), y, weights, 0), loss.structure(300), holds, np.zeros(41), 1e-5)
     np.testing.assert_allclose(found[1:] * X.std(axis=0), built.coef.value * X.std(axis=0), atol=1e-2)
 
 

@@ -7,7 +7,7 @@ from scipy import special
 from support import LOSSES, assert_solves, by_cvxpy, make_data, theta
 
 import lossform as lf
-from lossform.solve.cones import polar, polar_derivative
+from lossform.terms.cones import polar, polar_derivative
 from lossform.terms.program import Cones
 
 R = np.concatenate([np.random.default_rng(0).normal(size=300) * np.geomspace(1e-3, 30, 300), [0.0]])
@@ -36,17 +36,14 @@ ROWWISE = {name: loss for name, loss in LOSSES.items() if "linf" not in name} | 
 def test_structure_equals_expression(name):
     loss = lf.Loss.of(ROWWISE[name])
     structure = loss.structure(len(R))
-    value = structure.constant + structure.tilt * R + (structure.curve(R, 1e-12)[0] if structure.curves else 0)
-    for hinge in structure.hinges:
-        u = hinge.slope(R)
-        value = value + u * (R - hinge.knot) - hinge.soft * u**2 / 2
+    value = structure.values(R)
     np.testing.assert_allclose(value, loss(cp.Constant(R)).value, rtol=1e-11, atol=1e-13)
 
     r, step = R[:-1], 1e-6 * np.abs(R[:-1])
-    slope, curvature = structure.derivatives(r, 1e-12)
+    slope, curvature = structure.slopes(r), structure.curvatures(r, 1e-12)
     ahead, behind = (loss(cp.Constant(r + d)).value for d in (step, -step))
     np.testing.assert_allclose(slope, (ahead - behind) / (2 * step), rtol=1e-5, atol=1e-5)
-    ahead, behind = (structure.derivatives(r + d, 1e-12)[0] for d in (step, -step))
+    ahead, behind = (structure.slopes(r + d) for d in (step, -step))
     np.testing.assert_allclose(curvature, (ahead - behind) / (2 * step), rtol=1e-4, atol=1e-5)
 
 

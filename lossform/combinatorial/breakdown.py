@@ -15,7 +15,7 @@ from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import require_count
 from lossform.data.threads import own_threads
-from lossform.model import Model, read_settings, timed
+from lossform.model import Model, read_options, timed
 from lossform.result import Fit
 from lossform.terms.losses import L2, NORMAL_MAD
 
@@ -141,10 +141,10 @@ def lts(
 
     `keep` is (n + p + 2) // 2 by default, which resists the most outliers.
     """
-    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    started, options = perf_counter(), read_options(solver, True, tol, time_limit)
     rows = read_in_memory(X, y, None, "lts")
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("lts", model, rows, settings, seed)
+        search = Search("lts", model, rows, options, seed)
         rank = search.batch.rank
         count = min((rows.n + rows.p + 2) // 2, rows.n) if keep is None else require_count(keep, "keep", rank, rows.n)
         criterion, stage = Trimmed(count / rows.n), search.stage(np.inf)
@@ -162,7 +162,7 @@ def lts(
         fit, kept = search.finish(z, best_rows)
         z, scale, _ = reweighted(search.workshop, start, scale, floor)
         inliers = np.abs(stage.residuals(z[None])[0]) <= CUTOFF * scale
-        final = search.problem.fit_to(replace(rows, w=inliers.astype(float)), settings, fit.theta)
+        final = search.refit(replace(rows, w=inliers.astype(float)), fit.theta)
         scale = inlier_scale(final.residuals, scale, rank, floor)
         return timed(_flagged("LTS", fit, final, scale, floor, kept.astype(float)), started)
 
@@ -178,10 +178,10 @@ def mm(
     time_limit: float | None = None,
 ) -> BreakdownFit:
     """Yohai's MM fit: an S-estimate gives the start and the scale, then a bisquare fit of 95% efficiency."""
-    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    started, options = perf_counter(), read_options(solver, True, tol, time_limit)
     rows = read_in_memory(X, y, None, "mm")
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("mm", model, rows, settings, seed)
+        search = Search("mm", model, rows, options, seed)
         criterion = SScale(max(rows.n - search.batch.rank, 0.5) / rows.n / 2, 1e-14 * search.survey.levels.fine)
         z, stage = best_start(search, criterion), search.stage(np.inf)
         criterion.floor, criterion.steps = search.floor(z[0]), 4

@@ -19,7 +19,7 @@ from lossform.data.numbers import require_count, require_number
 from lossform.data.rows import Block
 from lossform.data.threads import own_threads
 from lossform.errors import NoConsensus, NotConverged
-from lossform.model import Model, read_settings, timed
+from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.terms.losses import L2
 
@@ -73,13 +73,13 @@ def ransac(
         confidence: Stop when a subset of inliers has been drawn with this chance. 1 runs all the trials.
         weights: Repeat counts. They count in the draw, the vote and the final fit.
     """
-    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    started, options = perf_counter(), read_options(solver, True, tol, time_limit)
     wanted = require_number(confidence, "confidence", 0, 1, "(]")
     rows = read_data(X, y, weights)
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("ransac", model, rows if rows.lazy else rows.check(), settings, seed)
+        search = Search("ransac", model, rows if rows.lazy else rows.check(), options, seed)
         size = search.size(min_samples, "min_samples")
-        usual = 10_000 if search.batch.frame.side.parts or size > search.batch.rank else 100_000
+        usual = 10_000 if not search.batch.regulariser.is_empty or size > search.batch.rank else 100_000
         cap = usual if max_trials is None else require_count(max_trials, "max_trials", 1)
         contest = Contest(search, None if threshold is None else require_number(threshold, "threshold", ends="[)"))
         trials = contest.run(size, cap, wanted)

@@ -14,8 +14,10 @@ from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import require_count, require_number
 from lossform.data.threads import own_threads
+from lossform.engine import solve as engine
+from lossform.engine.check import evaluate
 from lossform.errors import InputError
-from lossform.model import Model, read_settings, require_model, timed
+from lossform.model import Model, read_options, require_model, timed
 from lossform.result import Fit
 from lossform.terms.declaration import Cost
 from lossform.terms.losses import L2, Loss
@@ -64,13 +66,13 @@ def theil_sen(
     with distinct x, and intercept = median(y − slope·x). Otherwise: the spatial median of the model's fits to
     subsets of `subset_size` rows; all subsets if there are at most `max_subsets`, else that many at random.
     """
-    started, settings = perf_counter(), read_settings(solver, True, tol, time_limit)
+    started, options = perf_counter(), read_options(solver, True, tol, time_limit)
     rows, count = read_in_memory(X, y, None, "theil_sen"), require_count(max_subsets, "max_subsets", 1)
     x = dense(rows.whole.X)[:, 0] if rows.p == 1 else None
     if x is not None and require_model(model).intercept and x.min() == x.max():
         raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("theil_sen", model, rows, settings, seed)
+        search = Search("theil_sen", model, rows, options, seed)
         size, slopes = search.size(subset_size, "subset_size"), None
         found: dict[str, Any] = {}
         bounds = _slope_bounds(search) if size == 2 and model.intercept and x is not None else None
@@ -80,14 +82,14 @@ def theil_sen(
             theta = np.array([np.median(rows.whole.y - slope * x), slope])
         else:
             theta, found = _median_of_fits(search, search.require(search.candidates(count, size, exhaustive=True)))
-        fit = replace(search.problem.evaluate(theta), status="time_limit" if search.expired else "estimate", **found)
+        fit = replace(evaluate(search.problem, theta), status="time_limit" if search.expired else "estimate", **found)
         return timed(TheilSenFit(**fit.as_fields(), _slopes=slopes, _bounds=bounds), started)
 
 
 def _slope_bounds(search: Search) -> tuple[float, float] | None:
     """The bounds on the slope, if the model has no other term; then the two-point fits have a closed form."""
-    declared, program = search.problem.declared, search.batch.frame.side.as_given
-    if declared.costs or declared.walls or not search.batch.favours_zero:
+    declared, program = search.problem.declared, search.batch.regulariser.as_given
+    if declared.costs or declared.bounds or not search.batch.favours_zero:
         return None
     if len(program.c) > 2 or program.cones or program.A[:, 0].any():
         return None
@@ -99,7 +101,7 @@ def _slope_bounds(search: Search) -> tuple[float, float] | None:
 
 def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     """The spatial median, with each column centred and scaled robustly so that its units do not matter."""
-    problem, side = search.problem, search.batch.frame.side
+    problem = search.problem
     X = dense(search.survey.rows.block(slice(None, None, -(-problem.rows.n // 20_000))).X)
     centre = np.median(X, axis=0) * problem.m.has_intercept
     away = np.abs(X - centre)
@@ -111,14 +113,14 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     )
     B = np.diag(np.append(1.0, scale))
     B[0, 1:] = centre
-    theta = side.to_user(np.linalg.solve(B, spatial_median(search.batch.thetas(z) @ B.T)))
+    theta = search.survey.to_user(np.linalg.solve(B, spatial_median(search.batch.thetas(z) @ B.T)))
     if not problem.declared.rules:
         return theta, {}
     # A median of feasible fits is feasible. The nearest feasible point makes that exact, and checks it.
-    m, B[0, 1:] = problem.m, centre + side.origin[1:]
+    m, B[0, 1:] = problem.m, centre + search.survey.origin[1:]
     distance = Cost("the distance", cp.sum_squares(B @ (cp.hstack([m.intercept, m.coef]) - theta)) / 2)
     nearest = replace(problem.declared, loss=Loss.of(lambda r: 0 * r), costs=(distance,))
-    fit = problem.fit_to(problem.rows, search.settings._replace(deadline=np.inf), theta, declared=nearest)
+    fit = engine.fit(problem.with_declaration(nearest), search.options._replace(deadline=np.inf), theta)
     return fit.theta, {
         "violation": fit.violation,
         "solver": fit.solver,

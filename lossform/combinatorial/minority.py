@@ -20,7 +20,7 @@ FEW_SUBSETS = 200  # where each is a constrained fit, or so large that hardly an
 MOST_RANK = 9
 LEAST_ROWS = 10  # for each coefficient; among fewer, no minority could be told from chance
 SURVIVORS = 8  # the candidates that are concentrated
-TIGHTER = 3.0  # than the majority's scale, so that the peak of a heavy-tailed error does not count
+TIGHTER = 3.0  # than the majority's scale, so that the maximum of a heavy-tailed error does not count
 AROUND = 4.0  # the clutter's density is measured out to this many times the band's width
 
 
@@ -29,7 +29,7 @@ def tight_minority(search: Search, screen: Stage, stage: Stage, majority: Reweig
     rank, floor = search.batch.rank, max(search.floor(majority.z), _resolution(stage.y))
     if majority.scale < TIGHTER * floor or len(stage.y) < LEAST_ROWS * rank:
         return None
-    is_cheap = rank <= MOST_RANK and not search.batch.frame.side.parts
+    is_cheap = rank <= MOST_RANK and search.batch.regulariser.is_empty
     count = min(int(5 / LEAST_SHARE**rank), MOST_SUBSETS if is_cheap else FEW_SUBSETS)
     z = np.concatenate([majority.z[None], search.candidates(count, rank)])
     z = z[np.argsort(_band(screen, z))[:SURVIVORS]]

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from lossform.combinatorial.batch import Batch, solve_each
 from lossform.data.arrays import EPS, Array, dense
 from lossform.data.numbers import read_seed, require_count
 from lossform.data.rows import Block, Rows
+from lossform.engine import solve as engine
 from lossform.errors import InputError, NotConverged
 from lossform.model import Model, require_model
 from lossform.result import Fit
-from lossform.solve.batch import Batch, solve_each
-from lossform.solve.request import Settings
+from lossform.solvers.interface import Options
 
 RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a level has no rows
 
@@ -61,20 +62,17 @@ class RobustFit(Fit):
 class Search:
     """A model on one data set. Candidates are lines of z, in the standardised coordinates of `batch`."""
 
-    def __init__(self, method: str, model: Model, rows: Rows, settings: Settings, seed: Any) -> None:
-        self.problem, self.settings = require_model(model).on(rows), settings
+    def __init__(self, method: str, model: Model, rows: Rows, options: Options, seed: Any) -> None:
+        self.problem, self.options = require_model(model).on(rows), options
         self.problem.declared.require_alike(f"{method} fits subsets of the rows")
         self.rng = read_seed(seed)
         self.survey = survey = self.problem.survey
         if self.problem.declared.rules:  # so that constraints in conflict are reported as such
             declared = self.problem.declared
-            self.problem.fit_to(
-                rows.draw(200),
-                Settings(),
-                declared=replace(declared, rules=tuple(rule for rule in declared.rules if not rule.walls)),
-            )
-        self.batch = Batch(self.problem.declared, survey, settings)
-        if len(self.batch.side.integer):
+            on_coef = replace(declared, rules=tuple(rule for rule in declared.rules if not rule.bounds))
+            engine.fit(self.problem.with_rows(rows.draw(200)).with_declaration(on_coef))
+        self.batch = Batch(self.problem.declared, survey, options)
+        if len(self.batch.program.integer):
             raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
         self.pool = survey.sample if rows.lazy else survey.rows  # the rows that subsets are drawn from
         self.n = self.pool.n if self.pool.w is None else int(np.count_nonzero(self.pool.w))
@@ -86,7 +84,7 @@ class Search:
 
     @property
     def expired(self) -> bool:
-        return self.settings.seconds_left < 0
+        return self.options.seconds_left < 0
 
     def size(self, given: Any, what: str) -> int:
         """The number of rows in a subset: by default, as many as determine a fit."""
@@ -104,7 +102,7 @@ class Search:
             pieces += [self.batch.fit(Z[sound], y[sound])] if sound.any() else []
             if pieces and self.expired:
                 break
-        z = np.concatenate(pieces) if pieces else np.empty((0, len(self.batch.side.c)))
+        z = np.concatenate(pieces) if pieces else np.empty((0, len(self.batch.program.c)))
         return z[np.isfinite(z).all(axis=1)]
 
     def _draw(self, count: int, size: int) -> Array:
@@ -140,7 +138,7 @@ class Search:
         pilot, rank = self.survey.pilot.whole, self.batch.rank
         spare = self.batch.design(pilot)
         whiten = (
-            np.linalg.svd(self.batch.frame.seen, full_matrices=False)[2][:rank].T
+            np.linalg.svd(self.batch.scaling.seen, full_matrices=False)[2][:rank].T
             if self.batch.k > rank
             else np.eye(rank)
         )
@@ -188,15 +186,15 @@ class Search:
     def finish(self, z: Array, weigh: Weigh, settled: float = 0.0) -> tuple[Fit, Any]:
         """Alternate checked fits and new weights until the weights stand. Returns the fit and its weights."""
         rows = self.problem.rows
-        theta = self.batch.frame.side.to_user(self.batch.thetas(z))
+        theta = self.survey.to_user(self.batch.thetas(z))
         if rows.lazy:  # each round costs several passes, and the sample has done most of the work
             for _ in range(2):
-                fit = self.problem.fit_to(rows.reweighted(partial(_reweigh, theta, weigh)), self.settings, theta)
+                fit = self.refit(rows.reweighted(partial(_reweigh, theta, weigh)), theta)
                 theta = fit.theta
             return fit, None
         weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))
         for _ in range(100):
-            fit = self.problem.fit_to(replace(rows, w=1.0 * rows.whole.weigh(weights)), self.settings, theta)
+            fit = self.refit(replace(rows, w=1.0 * rows.whole.weigh(weights)), theta)
             new, theta = weigh(fit.residuals), fit.theta
             if (
                 np.abs(new - 1.0 * weights).max() <= settled
@@ -206,6 +204,10 @@ class Search:
                 break
             weights = new
         return replace(fit, status="time_limit") if self.expired else fit, weights
+
+    def refit(self, rows: Rows, theta: Array) -> Fit:
+        """The model's checked fit to the rows under other weights."""
+        return engine.fit(self.problem.with_rows(rows), self.options, theta)
 
     def require(self, z: Array) -> Array:
         if not len(z):
@@ -246,7 +248,7 @@ class Stage:
             r = self.residuals(z)
             weights = self.w * weigh(r)
             changed = np.flatnonzero((weights != last).any(axis=0))
-            if not len(changed) or self.batch.settings.seconds_left < 0:
+            if not len(changed) or self.batch.options.seconds_left < 0:
                 break
             if len(changed) > len(self.y) / 4:  # afresh, which also sheds the rounding errors of far rows
                 G = self._grams(self.Z, weights)

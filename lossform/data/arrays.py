@@ -12,6 +12,7 @@ Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any  # a 2-d NumPy array or a SciPy sparse array
 
 EPS = float(np.finfo(float).eps)
+TINY = 1e-300  # added to a divisor that may be 0
 MEMORY_LIMIT = 4e9  # bytes that the working matrices of one fit may take
 
 
@@ -28,6 +29,10 @@ def row_max(A: Matrix) -> Array:
     if isinstance(A, np.ndarray) or 0 in A.shape:
         return np.abs(dense(A)).max(axis=1, initial=0.0)
     return abs(A).max(axis=1).toarray().ravel()
+
+
+def identity(size: int, is_dense: bool) -> Matrix:
+    return np.eye(size) if is_dense else sparse.eye_array(size, format="csr")
 
 
 def with_ones(X: Matrix) -> Array:

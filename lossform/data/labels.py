@@ -56,7 +56,7 @@ def in_column_order(values: Any, what: str, p: int, names: Names) -> list[Any]:
     return [by_number[j] for j in range(p)]
 
 
-def per_coefficient(value: Any, what: str, p: int, names: Names, default: float = 0.0) -> Array:
+def per_coefficient(value: Any, what: str, p: int, names: Names, default: float = 0.0, broadcast: bool = True) -> Array:
     """One number a coefficient, from a number, a sequence, or a dict or Series keyed by column."""
     numbers = as_numbers(value, what, default)
     if is_keyed(value, what, names):
@@ -66,8 +66,9 @@ def per_coefficient(value: Any, what: str, p: int, names: Names, default: float 
         values = np.full(p, default)
         values[columns] = numbers.ravel()
         return values
-    if numbers.shape not in ((), (1,), (p,)):
-        raise InputError(f"{what} has shape {numbers.shape}. Give one number, or {p}: one a coefficient.")
+    if numbers.ndim > 1 or not (numbers.size == p or (broadcast and numbers.size == 1)):
+        choices = f"one number, or {p}" if broadcast else f"{p} numbers"
+        raise InputError(f"{what} has shape {numbers.shape}. Give {choices}: one a coefficient.")
     return np.full(p, numbers)
 
 

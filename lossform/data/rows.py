@@ -44,6 +44,9 @@ class Block(NamedTuple):
         """Where these rows lie among all."""
         return slice(self.start, self.start + len(self.y))
 
+    def take(self, index: Any) -> "Block":
+        return Block(self.X[index], self.y[index], None if self.w is None else self.w[index], 0)
+
     def weigh(self, values: Any) -> Any:
         return values if self.w is None else self.w * values
 

@@ -1,8 +1,8 @@
 """A first look at the data: its offsets, the shape of its columns, and a sample that stands for it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +11,7 @@ from lossform.data.arrays import EPS, Array, dense, scale_rows
 from lossform.data.rows import Block, Rows, concatenate
 
 MAX_INFLATION = 1e8  # the variance inflation up to which a Gram matrix is accurate enough
+OUTLIER_SHARE = 0.05  # if no more values than this differ from the rest, they may all be outliers
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,39 +66,12 @@ class Levels(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
-    """What every fit to one data set starts from. All its rows have `origin` taken off."""
+class Centred:
+    """Rows with `origin` taken off, and a few that stand for them."""
 
     rows: Rows
-    sample: Rows  # stands for `rows`; all that are present, if they are few
-    pilot: Rows  # a smaller sample, for scales
+    pilot: Rows  # all that are present, if they are few
     origin: Array  # offsets of (y, X) so large that they would cost digits
-    shape: Shape
-    even: bool  # no row has much more leverage than the others
-    memo: dict[Any, Any] = field(default_factory=dict)  # Hessians that later fits to this data can start from
-
-    def coarser(self) -> "Survey":
-        """The survey of the sample."""
-        sample = self.sample if is_small(self.sample) else self.draw(self.sample, sample_size(self.sample))
-        return replace(self, rows=self.sample, sample=sample, memo={})
-
-    def draw(self, rows: Rows, size: int) -> Rows:
-        return rows.draw(size) if self.even else draw_by_leverage(rows, self.shape, size)
-
-    @cached_property
-    def reach(self) -> Array | None:
-        """√leverage of each row, if the rows are in memory."""
-        return None if self.rows.lazy else self.rows.rowwise(partial(reach_of, probe=self.shape.probe))
-
-    @cached_property
-    def sample_reach(self) -> Array:
-        return self.sample.rowwise(partial(reach_of, probe=self.shape.probe))
-
-    @cached_property
-    def top_weight(self) -> float:
-        """The largest weight of a row in the pilot."""
-        pilot = self.pilot
-        return 1.0 if pilot.w is None else float((pilot.w if pilot.count is None else pilot.w / pilot.count).max())
 
     @cached_property
     def levels(self) -> Levels:
@@ -106,10 +80,53 @@ class Survey:
         away, sizes = np.sort(np.abs(y[y != middle] - middle)), np.sort(np.abs(y[y != 0]))
         offset = abs(middle + self.origin[0])
         spread = away[(len(away) - 1) // 2] if len(away) else offset or 1.0
-        if len(away) <= max(len(y) / 20, 1):  # so few that they may all be outliers
+        if len(away) <= max(OUTLIER_SHARE * len(y), 1):
             spread = min(spread, offset or 1.0)
         fine = min(sizes[len(sizes) // 10] if len(sizes) else spread, spread, offset or spread)
         return Levels(float(middle), float(spread), float(fine))
+
+    @cached_property
+    def top_weight(self) -> float:
+        """The largest weight of a row in the pilot."""
+        pilot = self.pilot
+        return 1.0 if pilot.w is None else float((pilot.w if pilot.count is None else pilot.w / pilot.count).max())
+
+    def to_user(self, theta: Array) -> Array:
+        """θ, and any variables after it, for the data as given."""
+        moved = theta.copy()
+        moved[0] += self.origin[0] - self.origin[1:] @ theta[1 : len(self.origin)]
+        return moved
+
+    def from_user(self, theta: Array) -> Array:
+        moved = theta.copy()
+        moved[0] -= self.origin[0] - self.origin[1:] @ theta[1 : len(self.origin)]
+        return moved
+
+
+@dataclass(frozen=True, eq=False)
+class Survey(Centred):
+    """What every dense fit to one data set starts from."""
+
+    sample: Rows  # larger than the pilot: a fit to it is near the fit to all rows
+    shape: Shape
+    even: bool  # no row has much more leverage than the others
+
+    def coarser(self) -> "Survey":
+        """The survey of the sample."""
+        sample = self.sample if is_small(self.sample) else self.draw(self.sample, sample_size(self.sample))
+        return replace(self, rows=self.sample, sample=sample)
+
+    def draw(self, rows: Rows, size: int) -> Rows:
+        return rows.draw(size) if self.even else draw_by_leverage(rows, self.shape, size)
+
+    @cached_property
+    def row_norms(self) -> Array | None:
+        """√leverage of each row, if the rows are in memory."""
+        return None if self.rows.lazy else self.rows.rowwise(partial(row_norms, probe=self.shape.probe))
+
+    @cached_property
+    def sample_norms(self) -> Array:
+        return self.sample.rowwise(partial(row_norms, probe=self.shape.probe))
 
 
 def is_small(rows: Rows) -> bool:
@@ -122,30 +139,38 @@ def sample_size(rows: Rows) -> int:
 
 
 @np.errstate(all="ignore")
+def centre(rows: Rows, intercept: bool, sample: Rows | None = None) -> Centred:
+    """Take off the offsets that the sample shows. By default it is all the rows."""
+    sample = sample or rows.present()
+    if not np.isfinite(sample.whole.X.sum() + sample.whole.y.sum()):
+        rows.check()
+    origin = _offsets(sample) if intercept else np.zeros(rows.p + 1)
+    if not origin.any():
+        return Centred(rows, sample, origin)
+    moved = rows.moved(origin)
+    return Centred(moved, moved if sample is rows else sample.moved(origin), origin)
+
+
+@np.errstate(all="ignore")
 def survey(rows: Rows, intercept: bool) -> Survey:
     """Read a sample. Two passes over all rows follow only if it shows uneven leverage or a low rank."""
     small = not rows.lazy and is_small(rows)
-    sample = rows.present() if small else rows.draw(sample_size(rows))
-    X, y, _, _ = sample.whole
-    if not np.isfinite(X.sum() + y.sum()):
-        rows.check()
-    origin = _offsets(sample) if intercept else np.zeros(rows.p + 1)
-    if origin.any():
-        rows, sample = rows.moved(origin), sample.moved(origin)
+    centred = centre(rows, intercept, None if small else rows.draw(sample_size(rows)))
+    rows, sample, origin = centred.rows, centred.pilot, centred.origin
     if small:
-        return Survey(rows, sample, sample, origin, shape_of(sample, origin, intercept), True)
+        return Survey(rows, sample, origin, sample, shape_of(sample, origin, intercept), True)
 
     pilot_size = max(1000, 6 * rows.p)
     pilot = sample if sample.n <= 2 * pilot_size else sample.draw(pilot_size)
-    shape = _shape_by_cholesky(pilot, intercept)
-    if shape is not None:
+    missed_heavy_rows = rows.weight > 2 * pilot.weight
+    if not missed_heavy_rows and (shape := _shape_by_cholesky(pilot, intercept)) is not None:
         share = pilot.w / pilot.count * pilot.count.sum() / pilot.weight  # type: ignore[union-attr]
         if (leverage(pilot.whole, shape.probe) * share).max() < 3 + 25 / (rows.p + 1):
-            return Survey(rows, sample, pilot, origin, shape, True)
+            return Survey(rows, pilot, origin, sample, shape, True)
     shape = shape_of(rows, origin, intercept)
     sample = draw_by_leverage(rows, shape, sample_size(rows))
     pilot = sample if sample.n <= 2 * pilot_size else draw_by_leverage(sample, shape, pilot_size)
-    return Survey(rows, sample, pilot, origin, shape, False)
+    return Survey(rows, pilot, origin, sample, shape, False)
 
 
 def leverage(block: Block, probe: Array) -> Array:
@@ -153,7 +178,7 @@ def leverage(block: Block, probe: Array) -> Array:
     return np.einsum("ij,ij->i", Z, Z)
 
 
-def reach_of(block: Block, probe: Array) -> Array:
+def row_norms(block: Block, probe: Array) -> Array:
     return np.sqrt(leverage(block, probe), dtype=np.float32) + np.float32(1e-30)
 
 
@@ -175,11 +200,16 @@ def _offsets(sample: Rows) -> Array:
     """The medians of (y, X) where they dwarf the spread, else 0. A median is exact for a constant."""
     X, y, _, _ = sample.whole
     step = max(1, len(y) // 64)
-    values = np.column_stack([y[::step], dense(X[::step])])
+    X, y = X[::step], y[::step]
+    # Only a column with few zeros can have such an offset.
+    full = np.arange(X.shape[1]) if isinstance(X, np.ndarray) else np.flatnonzero((X != 0).sum(axis=0) > 0.8 * len(y))
+    values = np.column_stack([y, X if isinstance(X, np.ndarray) else dense(X[:, full])])
     values.sort(axis=0)
     tenth = len(values) // 10
     middle = values[len(values) // 2]
-    return np.where(np.abs(middle) > 10 * (values[-1 - tenth] - values[tenth]), middle, 0.0)
+    origin = np.zeros(X.shape[1] + 1)
+    origin[np.append(0, full + 1)] = np.where(np.abs(middle) > 10 * (values[-1 - tenth] - values[tenth]), middle, 0.0)
+    return origin
 
 
 def shape_of(rows: Rows, origin: Array, intercept: bool) -> Shape:

@@ -7,9 +7,9 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.numbers import require_count
 from lossform.data.rows import Block
+from lossform.engine import solve as engine
+from lossform.engine.problem import Problem
 from lossform.progress import progress
-from lossform.solve.problem import Problem
-from lossform.solve.request import Settings
 from lossform.study.sample import LOST, Sample
 
 
@@ -21,7 +21,7 @@ def bootstrap(problem: Problem, sample: Sample, theta: Array, draws: int, rng: n
     for i in progress(range(draws), "bootstrap"):
         drawn = rng.multinomial(count, copies / copies.sum())
         weights = sample.each * drawn if sample.cluster is None else sample.weights * drawn[sample.cluster]
-        fit = problem.fit_to(replace(problem.rows, w=weights), Settings(), theta)
+        fit = engine.fit(problem.with_rows(replace(problem.rows, w=weights)), theta=theta)
         moves[i] = fit.theta - theta
         if fit.unidentified:
             moves[i] = _identified_part(sample, weights, moves[i])

@@ -9,11 +9,12 @@ import numpy as np
 
 from lossform.data.lazy import read_in_memory
 from lossform.data.rows import Rows
+from lossform.engine import solve as engine
 from lossform.errors import InputError, LossformError, NotConverged
-from lossform.model import Model, read_settings
+from lossform.model import Model, read_options
 from lossform.progress import progress
 from lossform.result import Fit
-from lossform.solve import backends
+from lossform.solvers import dispatch
 from lossform.study.paths import Fits, follow, read_models
 from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.table import Table, columns_of
@@ -44,7 +45,7 @@ def compare(
         score: Likewise. Models with different targets, such as two quantiles, need it.
     """
     rows = read_in_memory(X, y, weights, "compare")
-    read_settings(tol=tol, time_limit=time_limit)
+    read_options(tol=tol, time_limit=time_limit)
     how = {"tol": tol, "time_limit": time_limit}
     if not isinstance(model, Model):
         if solvers is not None or reduce is not False:
@@ -55,7 +56,7 @@ def compare(
             labels, list(follow([entry.terms for entry in models], rows, how)), [chosen.note], **error_columns(errors)
         )
     if model.terms.loss.needs_scale:  # so that all solve one and the same problem
-        model = replace(model, loss=model.on(rows).fit(read_settings()).loss)
+        model = replace(model, loss=engine.fit(model.on(rows)).loss)
     if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):
         raise InputError(f'reduce is {reduce!r}. Give True, False or "both".')
     ways = [
@@ -80,7 +81,7 @@ def compare(
 
 
 def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
-    names = backends.installed() if solvers is None else [solvers] if isinstance(solvers, str) else solvers
+    names = dispatch.installed() if solvers is None else [solvers] if isinstance(solvers, str) else solvers
     ways = []
     for label, way in names.items() if isinstance(names, Mapping) else ((name, name) for name in names):
         if isinstance(way, Mapping):  # options, with the solver's name among them or as the label
@@ -112,7 +113,7 @@ def _run(label: str, model: Model, rows: Rows, how: dict[str, Any]) -> tuple[dic
     )
     started, fit, note = perf_counter(), None, ""
     try:
-        fit = model.on(rows).fit(read_settings(**how))
+        fit = engine.fit(model.on(rows), read_options(**how))
     except LossformError as error:
         fit, note = error.fit if isinstance(error, NotConverged) else None, f"{label}: {error}"
     row["seconds"] = seconds = perf_counter() - started

@@ -5,24 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from lossform.compiler.regulariser import Regulariser
 from lossform.data.arrays import Array, dense, with_ones
 from lossform.data.inputs import read_new, require_same_index
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import read_seed, require_count, require_flag, require_number
 from lossform.data.threads import own_threads
+from lossform.engine import solve as engine
+from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.model import Model, require_model
 from lossform.result import Fit, binds, column_labels
-from lossform.solve.posing import pose
-from lossform.solve.problem import Problem
-from lossform.solve.request import Settings
 from lossform.study.bootstrap import bootstrap
 from lossform.study.sample import Sample, read_clusters
 from lossform.study.sandwich import ON_KINK, sandwich
 from lossform.study.spread import Spread
 from lossform.table import Table
 from lossform.terms.program import Program
-from lossform.terms.structure import Structure
+from lossform.terms.row_loss import RowLoss
 
 LEAST_CLUSTERS = 5
 LEAST_BEYOND = 5  # rows on each side of a quantile, below which it follows the laws of extremes
@@ -120,14 +120,14 @@ def intervals(
         raise InputError(f"There are only {member.max() + 1} clusters, too few to resample. Give at least five.")
     problem.declared.require_alike("Intervals treat rows as a random sample")
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
-        fit, sample = problem.fit(Settings()), Sample.of(problem.survey, counts, member)
-        task = pose(replace(problem.declared, loss=fit.loss), problem.survey)
-        theta, structure, binding = fit.theta, task.structure, _binding(problem, fit)
+        fit, sample = engine.fit(problem), Sample.of(problem.survey, counts, member)
+        declared = replace(problem.declared, loss=fit.loss)
+        theta, structure, binding = fit.theta, declared.within_bounds(declared.row_loss), _binding(problem, fit)
         if sample.size < sample.rank + 1:
             raise InputError(
                 f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
             )
-        if _rests_on_extremes(structure, sample, fit.residuals) or any(rule.walls for rule in binding):
+        if _rests_on_extremes(structure, sample, fit.residuals) or any(rule.bounds for rule in binding):
             nothing = Spread(theta, np.zeros((1, len(theta))), np.ones(len(theta)))
             return Intervals(fit, nothing, level, "none", {EXTREMES: np.eye(len(theta))})
 
@@ -145,7 +145,7 @@ def intervals(
             used = "bootstrap" if member is None else "cluster bootstrap"
         null = problem.survey.shape.null
         barred = {
-            PINNED: np.eye(len(theta))[:, _pinned(task.frame.side.as_given, theta)],
+            PINNED: np.eye(len(theta))[:, _pinned(Regulariser.of(declared, problem.survey).as_given, theta)],
             UNIDENTIFIED: _without_rounding(sample, null if fit.unidentified else null[:, :0]),
             FEW_ROWS if member is None else FEW_CLUSTERS: _without_rounding(sample, sample.whiten @ fragile),
         }
@@ -166,25 +166,25 @@ def _binding(problem: Problem, fit: Fit) -> list[Any]:
     return [rule for rule, dual in zip(problem.declared.rules, duals, strict=True) if binds(dual)]
 
 
-def _rests_on_extremes(structure: Structure, sample: Sample, r: Array) -> bool:
+def _rests_on_extremes(structure: RowLoss, sample: Sample, r: Array) -> bool:
     """A maximum does, and so does a piecewise-linear loss with only a few rows beyond each of its kinks."""
-    if structure.peak or structure.smooth_peaks:
+    if structure.maximum or structure.smooth_maxima:
         return True
-    if structure.curves or any(hinge.soft for hinge in structure.hinges):
+    if not structure.is_piecewise_linear:
         return False
     rounding = ON_KINK * np.median(np.abs(r))
     enough = min(max(LEAST_BEYOND, sample.rank), sample.size / 4)
-    for hinge in structure.hinges:
-        below = sample.counts @ np.where(np.abs(r - hinge.knot) <= rounding, 0.5, r < hinge.knot)
+    for plq in structure.plqs:
+        below = sample.counts @ np.where(np.abs(r - plq.knot) <= rounding, 0.5, r < plq.knot)
         if min(below, sample.size - below) >= enough:
             return False
     return True
 
 
-def _pinned(side: Program, theta: Array) -> Array:
+def _pinned(program: Program, theta: Array) -> Array:
     """The entries of θ that a penalty or constraint holds at 0, on a bound, or level with one other."""
-    A, own = dense(side.A[:, : len(theta)]), abs(side.A[:, len(theta) :]).sum(axis=1) > 0
-    one_sided = np.isfinite(side.lo) | np.isfinite(side.hi)
-    touching = np.abs(side.b - A @ theta) <= 1e-9 * (np.abs(A) @ np.abs(theta) + np.abs(side.b))
-    held = touching & one_sided & ~own & (side.hi > side.lo) & (np.count_nonzero(A, axis=1) <= 2)
+    A, own = dense(program.A[:, : len(theta)]), abs(program.A[:, len(theta) :]).sum(axis=1) > 0
+    one_sided = np.isfinite(program.lo) | np.isfinite(program.hi)
+    touching = np.abs(program.b - A @ theta) <= 1e-9 * (np.abs(A) @ np.abs(theta) + np.abs(program.b))
+    held = touching & one_sided & ~own & (program.hi > program.lo) & (np.count_nonzero(A, axis=1) <= 2)
     return A[held].any(axis=0) | (A.any(axis=0) & (theta == 0))

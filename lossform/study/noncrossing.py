@@ -9,12 +9,13 @@ import numpy as np
 from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import as_numbers
+from lossform.engine import solve as engine
+from lossform.engine.problem import Problem
 from lossform.errors import InputError
-from lossform.model import Model, read_settings, timed
+from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.result import Fit
-from lossform.solve.problem import Problem
-from lossform.solve.request import Settings
+from lossform.solvers.interface import Options
 from lossform.study.paths import Fits
 from lossform.terms.constraints import Constraint, Limit
 from lossform.terms.losses import Quantile
@@ -46,9 +47,9 @@ def quantiles(
     problem = models[levels[middle]].on(read_in_memory(X, y, weights, "quantiles"))
     fits: dict[float, Fit] = {}
     for i in progress([*range(middle, len(levels)), *reversed(range(middle))], "quantiles"):
-        started, settings, side = perf_counter(), read_settings(**how), int(np.sign(i - middle))
+        started, options, side = perf_counter(), read_options(**how), int(np.sign(i - middle))
         problem = problem.with_terms(models[levels[i]].terms)
-        fit = _beyond(problem, settings, fits[levels[i - side]], side) if side else problem.fit(settings)
+        fit = _beyond(problem, options, fits[levels[i - side]], side) if side else engine.fit(problem, options)
         fits[levels[i]] = timed(fit, started)
     return Fits({"tau": given}, [fits[tau] for tau in given])
 
@@ -62,13 +63,13 @@ class _Beyond(Constraint):
     side: int
 
     def limits(self, m: Symbols) -> list[Limit]:
-        return [Limit("no crossing", -self.side * self.X, -self.side * self.level, intercept=-self.side)]
+        return [Limit("no crossing", -self.side * m.rows_of(self.X, intercept=1.0), -self.side * self.level)]
 
 
-def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> Fit:
+def _beyond(problem: Problem, options: Options, neighbour: Fit, side: int) -> Fit:
     """Few rows ever bind, so add the worst crossings as constraints until there are none."""
     rows, terms, held = problem.rows, problem.terms, np.arange(0)
-    fit = problem.fit(settings, neighbour.theta)
+    fit = engine.fit(problem, options, neighbour.theta)
     present = True if rows.w is None else rows.w > 0
     rounding = 1e-13 * np.median(np.abs(neighbour.residuals))
     while fit.status == "optimal":
@@ -80,6 +81,6 @@ def _beyond(problem: Problem, settings: Settings, neighbour: Fit, side: int) -> 
         X = dense(rows.block(held).X)
         constraint = _Beyond(X, neighbour.predict(X), side)
         constrained = problem.with_terms(terms._replace(constraints=(*terms.constraints, (None, constraint))))
-        fit = constrained.fit(settings, fit.theta)
+        fit = engine.fit(constrained, options, fit.theta)
         fit = replace(fit, duals=fit.duals[:-1] if isinstance(fit.duals, list) else dict(list(fit.duals.items())[:-1]))
     return fit

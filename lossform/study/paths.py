@@ -11,11 +11,12 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
 from lossform.data.rows import Rows
+from lossform.engine import solve as engine
+from lossform.engine.problem import Problem
 from lossform.errors import InputError
-from lossform.model import Model, read_settings, require_model, timed
+from lossform.model import Model, read_options, require_model, timed
 from lossform.progress import progress
 from lossform.result import Fit, column_labels
-from lossform.solve.problem import Problem
 from lossform.table import Table
 from lossform.terms.declaration import Terms
 
@@ -64,14 +65,15 @@ def path(models: Any, X: Any, y: Any, *, weights: Any = None, **how: Any) -> Fit
 
 
 def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Iterator[Fit]:
-    problem = Problem(sequence[0], rows)
     thetas: list[Array] = []
+    problem, start = None, None
     for terms in sequence:
         started = perf_counter()
-        problem = problem.with_terms(terms)
-        fit = problem.fit(read_settings(**how), _next_guess(thetas) if thetas else None)
-        thetas.append(fit.theta)
-        yield timed(fit, started)
+        problem = problem.with_terms(terms) if problem else Problem.of(terms, rows)
+        outcome = engine.solve(problem, read_options(**how), start)
+        thetas.append(outcome.fit.theta)
+        start = outcome.start._replace(theta=_next_guess(thetas))
+        yield timed(outcome.fit, started)
 
 
 def _next_guess(thetas: list[Array]) -> Array:

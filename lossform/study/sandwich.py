@@ -12,7 +12,7 @@ import numpy as np
 from lossform.data.arrays import Array, weighted_median
 from lossform.study.sample import Sample
 from lossform.study.spread import Spread
-from lossform.terms.structure import Structure
+from lossform.terms.row_loss import RowLoss
 
 BANDWIDTH = 1.25  # b = this·error·m^⅙ for a fitted value that rests on m rows: Hall and Sheather's rate, m^−⅓
 MOST_ROUNDS, SETTLED = 10, 0.05  # the iteration ends when no variance moves by more than this share
@@ -21,23 +21,21 @@ ON_KINK = 1e-9  # relative to the residuals' scale
 ROWS_EACH_SIDE = 10  # of a kink, for each coefficient; with fewer, the bootstrap covers better
 
 
-def sandwich(sample: Sample, structure: Structure, theta: Array, r: Array, freedom: Array) -> Spread | None:
+def sandwich(sample: Sample, structure: RowLoss, theta: Array, r: Array, freedom: Array) -> Spread | None:
     """None where ties or too few rows leave the density at a kink unknown."""
     w, identity = sample.weights, np.eye(sample.rank)
     r = np.where(w > 0, r, 0.0)
     scale = weighted_median(np.abs(r), sample.rows.w) or float(np.abs(r).max()) or 1.0
-    if not all(_has_density(sample, r - hinge.knot, scale) for hinge in structure.hinges if not hinge.soft):
+    if not all(_has_density(sample, r - plq.knot, scale) for plq in structure.plqs if plq.is_kink):
         return None
 
-    def slope(at: Array) -> Array:
-        return structure.derivatives(at, 0.0)[0]
-
+    slope = structure.slopes
     # For a row on a kink, |ψ(r−)·ψ(r+)| is the variance of its slope.
     squares = np.abs(slope(r - ON_KINK * scale) * slope(r + ON_KINK * scale))
     hat = sample.each * sample.squared_norms(identity)
     J_root = _root(sample.gram(w * sample.each * squares / np.maximum(1 - hat, FLOOR)))
-    if structure.quadratic:
-        return Spread(theta, J_root.T @ sample.to_theta.T / sum(1 / hinge.soft for hinge in structure.hinges), freedom)
+    if structure.is_quadratic:
+        return Spread(theta, J_root.T @ sample.to_theta.T / sum(1 / plq.smoothing for plq in structure.plqs), freedom)
 
     rests_on = 1 / (sample.squared_norms(_root(sample.gram(w * sample.each))) + 1e-300)
     bandwidth, variances = np.full(len(r), scale), np.zeros(sample.rank)

@@ -13,7 +13,7 @@ from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.terms.losses import Loss
-from lossform.terms.structure import Structure
+from lossform.terms.row_loss import RowLoss
 from lossform.terms.trees import scalar
 
 KEPT_SHARE = 0.8  # of the rows in the robust score, so that it resists as many outliers as Huber's loss does
@@ -37,12 +37,12 @@ def choose_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
         return Score("the given score", _checked(given))
     losses = [model.terms.loss for model in models]
     spread = float(np.median(np.abs(rows.whole.y - np.median(rows.whole.y)))) or 1.0
-    structures = [loss.at_scale(spread).structure(rows.n) or Structure() for loss in losses]
+    structures = [loss.at_scale(spread).structure(rows.n) or RowLoss() for loss in losses]
     knots = [abs(point) for structure in structures for point in structure.breaks if point]
     sizes = np.concatenate([spread * PROBE_SIZES, np.outer(knots, [0.9, 1.1]).ravel()])
     profiles = [_profile(structure, sizes) for structure in structures]
     is_open = any(loss.needs_scale for loss in losses)  # Huber() is another loss at each fit
-    shared = Score(f"the loss {losses[0]!r}", partial(_mean_loss, losses[0], structures[0].additive))
+    shared = Score(f"the loss {losses[0]!r}", partial(_mean_loss, losses[0], structures[0].is_sum))
     if not is_open and all(_agree(profile, profiles[0]) for profile in profiles):
         return shared
     if all(_is_symmetric(structure, sizes) for structure in structures):
@@ -74,11 +74,11 @@ def _mean_loss(loss: Loss, is_sum: bool, r: Array, w: Array) -> float:
 
 
 @np.errstate(all="ignore")
-def _profile(structure: Structure, sizes: Array) -> Array:
+def _profile(structure: RowLoss, sizes: Array) -> Array:
     """Numbers that two losses share only if they are the same function, up to a constant."""
-    slopes = structure.derivatives(np.append(-sizes, sizes), 0.0)[0]
-    smooth_maxima = sum(factor * np.tanh(sizes / t) for factor, t in structure.smooth_peaks) + 0 * sizes
-    return np.nan_to_num(np.concatenate([slopes, smooth_maxima, [structure.peak]]))
+    slopes = structure.slopes(np.append(-sizes, sizes))
+    smooth_maxima = sum(factor * np.tanh(sizes / t) for factor, t in structure.smooth_maxima) + 0 * sizes
+    return np.nan_to_num(np.concatenate([slopes, smooth_maxima, [structure.maximum]]))
 
 
 def _normalised(profile: Array) -> Array:
@@ -86,8 +86,8 @@ def _normalised(profile: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def _is_symmetric(structure: Structure, sizes: Array) -> bool:
-    right, left = (structure.derivatives(r, 0.0)[0] for r in (sizes, -sizes))
+def _is_symmetric(structure: RowLoss, sizes: Array) -> bool:
+    right, left = (structure.slopes(r) for r in (sizes, -sizes))
     return _agree(right, -left)
 
 

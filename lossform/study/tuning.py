@@ -74,9 +74,8 @@ def held_out_errors(
     how: Mapping[str, Any],
 ) -> tuple[Score, Array]:
     """The score, and the errors: models × folds. Each penalty is scaled by the fold's share of the weight."""
-    for problem in (model.on(rows) for model in models):
-        if problem.has_own_terms:
-            problem.declared.require_alike("Cross-validation fits subsets of the rows")
+    for model in models:
+        model.on(rows).declared.require_alike("Cross-validation fits subsets of the rows")
     score = choose_score(given_score, models, rows)
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:

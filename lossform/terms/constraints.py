@@ -7,43 +7,40 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
-from lossform.data.arrays import Array, dense
+from lossform.data.arrays import Array, Matrix
 from lossform.data.inputs import read_new, require_same_index
 from lossform.data.labels import per_coefficient
 from lossform.data.numbers import as_numbers, require_flag
 from lossform.errors import InputError
 from lossform.terms.program import Program
 from lossform.terms.symbols import Symbols
-from lossform.terms.term import keep_own_numbers
+from lossform.terms.term import Declared, keep_own_numbers
 
 
 class Limit(NamedTuple):
-    """A·coef ≤ b, or A·coef = b: the fast form of one CVXPY constraint, with the same dual."""
+    """A·θ ≤ b, or A·θ = b: the fast form of one CVXPY constraint, with the same dual."""
 
     text: str
-    A: Array
+    A: Matrix
     b: Any
     equal: bool = False
-    intercept: float = 0.0  # this multiple of the intercept joins the left side
+    is_scalar: bool = False
 
     def program(self) -> Program:
-        A = np.atleast_2d(self.A)
-        return Program.of_rows(
-            np.column_stack([np.full(len(A), self.intercept), A]),
-            self.b,
-            -np.inf,
-            np.inf if self.equal else 0.0,
-        )
+        return Program.of_rows(self.A, self.b, -np.inf, np.inf if self.equal else 0.0)
 
 
-class Constraint:
+class Constraint(Declared):
     """The base of the ready-made constraints."""
+
+    fast_forms = ("limits",)
 
     def __call__(self, m: Symbols) -> list[cp.Constraint]:
         raise NotImplementedError
 
-    def limits(self, m: Symbols) -> list[Limit]:
-        raise NotImplementedError
+    def limits(self, m: Symbols) -> list[Limit] | None:
+        """None leaves the constraint to CVXPY."""
+        return None
 
 
 def _check_ends(name: str, lower: Any, upper: Any) -> None:
@@ -60,7 +57,7 @@ def _between(x: Any, lower: Array | None, upper: Array | None) -> list[cp.Constr
     return ([] if lower is None else [x >= lower]) + ([] if upper is None else [x <= upper])
 
 
-def _limits_between(text: str, A: Array, lower: Array | None, upper: Array | None) -> list[Limit]:
+def _limits_between(text: str, A: Matrix, lower: Array | None, upper: Array | None) -> list[Limit]:
     below = [] if lower is None else [Limit(f"{text} >= lower", -A, -lower)]
     return below + ([] if upper is None else [Limit(f"{text} <= upper", A, upper)])
 
@@ -86,7 +83,7 @@ class Bounds(Constraint):
         return _between(m.coef, *self.ends(m))
 
     def limits(self, m: Symbols) -> list[Limit]:
-        return _limits_between("coef", np.eye(m.p), *self.ends(m))
+        return _limits_between("coef", m.coef_rows, *self.ends(m))
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,8 @@ class Simplex(Constraint):
         return [m.coef >= 0, cp.sum(m.coef) == 1]
 
     def limits(self, m: Symbols) -> list[Limit]:
-        return [Limit("coef >= 0", -np.eye(m.p), 0.0), Limit("sum(coef) == 1", np.ones(m.p), 1.0, equal=True)]
+        total = m.rows_of(np.ones((1, m.p)))
+        return [Limit("coef >= 0", -m.coef_rows, 0.0), Limit("sum(coef) == 1", total, 1.0, equal=True, is_scalar=True)]
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ class Monotone(Constraint):
         return [cp.diff(m.coef) >= 0 if self.increasing else cp.diff(m.coef) <= 0]
 
     def limits(self, m: Symbols) -> list[Limit]:
-        D = np.diff(np.eye(m.p), axis=0)
+        D = m.coef_rows[1:] - m.coef_rows[:-1]
         limit = Limit("diff(coef) >= 0", -D, 0.0) if self.increasing else Limit("diff(coef) <= 0", D, 0.0)
         return [limit] if m.p > 1 else []
 
@@ -136,14 +134,14 @@ class Linear(Constraint):
         if np.ndim(self.A) == 2:
             require_same_index({"A": self.A, "lower": self.lower, "upper": self.upper})
 
-    def _read(self, m: Symbols) -> tuple[Array, Array | None, Array | None]:
-        A = dense(read_new(self.A, m.p, m.names, "Linear's A"))
+    def _read(self, m: Symbols) -> tuple[Matrix, Array | None, Array | None]:
+        A = read_new(self.A, m.p, m.names, "Linear's A")
 
         def end(value: Any, default: float) -> Array | None:
             values = as_numbers(value, "An end of Linear", default).reshape(-1)
-            if len(values) not in (1, len(A)):
-                raise InputError(f"Linear's A has {len(A)} rows but an end has {len(values)}. Give one a row.")
-            return None if value is None else np.full(len(A), values)
+            if len(values) not in (1, A.shape[0]):
+                raise InputError(f"Linear's A has {A.shape[0]} rows but an end has {len(values)}. Give one a row.")
+            return None if value is None else np.full(A.shape[0], values)
 
         return A, end(self.lower, -np.inf), end(self.upper, np.inf)
 
@@ -152,4 +150,5 @@ class Linear(Constraint):
         return _between(A @ m.coef, lower, upper)
 
     def limits(self, m: Symbols) -> list[Limit]:
-        return _limits_between("A @ coef", *self._read(m))
+        A, lower, upper = self._read(m)
+        return _limits_between("A @ coef", m.rows_of(A), lower, upper)

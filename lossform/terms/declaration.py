@@ -6,17 +6,18 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import cvxpy as cp
+import numpy as np
 
 from lossform.errors import InputError
 from lossform.terms.constraints import Constraint, Limit
 from lossform.terms.losses import L2, Loss
 from lossform.terms.penalties import Penalty
 from lossform.terms.program import Program
-from lossform.terms.reading import read_walls
-from lossform.terms.structure import Structure, Wall
+from lossform.terms.reading import read_bounds
+from lossform.terms.row_loss import ResidualBound, RowLoss
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe
-from lossform.terms.trees import calling, declare, text, uses, vetted
+from lossform.terms.trees import calling, declare, nodes, text, uses, vetted
 
 
 class Terms(NamedTuple):
@@ -40,12 +41,12 @@ class Cost(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """One CVXPY constraint: as linear limits, as walls on each residual (with |g′| there), or as it is."""
+    """One CVXPY constraint: as linear limits, as bounds on each residual (with |g′| there), or as it is."""
 
     name: Any
     source: Any  # the function that gave it
     form: Any
-    walls: list[tuple[Wall, float]] | None = None
+    bounds: list[tuple[ResidualBound, float]] | None = None
 
     @property
     def what(self) -> str:
@@ -73,68 +74,84 @@ class Declaration:
         for name, function in terms.constraints:
             for key, form in constraints_of(name, function, m, fast=True):
                 on_rows = not isinstance(form, Limit) and uses(form, m.residuals)
-                rules.append(Rule(key, function, form, read_walls(form, m.residuals) if on_rows else None))
+                rules.append(Rule(key, function, form, read_bounds(form, m.residuals) if on_rows else None))
         names = [rule.name for rule in rules if rule.name is not None]
         if len(set(names)) < len(names):
             raise InputError(f"Two constraints share a name, among {names}. Give each its own.")
         return cls(m, terms.loss, tuple(costs), tuple(rules))
 
     @cached_property
-    def loss_structure(self) -> Structure | None:
+    def row_loss(self) -> RowLoss | None:
         """None if the loss must go to CVXPY whole. A loss with an open scale starts as least squares."""
         return self.loss.at_scale(float("inf")).structure(self.m.n)
 
     @cached_property
-    def walls(self) -> tuple[Wall, ...]:
-        return tuple(wall for rule in self.rules for wall, _ in rule.walls or ())
+    def bounds(self) -> tuple[ResidualBound, ...]:
+        return tuple(bound for rule in self.rules for bound, _ in rule.bounds or ())
 
-    def structure(self, loss: Structure | None) -> Structure:
-        """A loss's structure, if any, within the walls."""
-        return replace(loss or Structure(), walls=self.walls) if self.walls or not loss else loss
+    def within_bounds(self, loss: RowLoss | None) -> RowLoss:
+        """A loss's fast form, if any, with the bounds on the residuals."""
+        return replace(loss or RowLoss(), bounds=self.bounds) if self.bounds or not loss else loss
 
     @cached_property
     def trees(self) -> list[tuple[str, Any]]:
         """The penalties and constraints that CVXPY must compile, each with its description."""
         costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
-        rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.walls]
+        rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.bounds]
         return costs + [(f"the constraint {rule.what}", rule.form) for rule in rules]
 
     def constraints_alone(self) -> "Declaration":
         """Least squares under this model's constraints and the domains of its terms, such as those of logs."""
         costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
-        if self.loss_structure is None:
+        if self.row_loss is None:
             costs.append((f"the loss {self.loss!r}", self.loss.total(self.m.residuals, None)))
         domains = [
             Rule(f"the domain of {what}", None, form)
             for what, tree in costs
-            for form in tree.domain
+            for form in _domain(tree)
             if form.variables() and form.is_dcp()
         ]
         return replace(self, loss=L2(), costs=(), rules=(*self.rules, *domains))
 
+    def coupling_term(self) -> str | None:
+        """The first term that tells rows apart, if any."""
+        if self.row_loss is None:
+            return f"the loss {self.loss!r}"
+        return next((what for what, tree in self.trees if uses(tree, self.m.residuals)), None)
+
     def require_alike(self, purpose: str) -> None:
-        """Refuse a model with a term that tells rows apart."""
-        culprits = [what for what, tree in self.trees if uses(tree, self.m.residuals)]
-        if self.loss_structure is None:
-            culprits.insert(0, f"the loss {self.loss!r}")
-        if culprits:
+        if culprit := self.coupling_term():
             raise InputError(
-                f"{purpose}, but {culprits[0]} needs all the rows at once. Write it as one function applied "
+                f"{purpose}, but {culprit} needs all the rows at once. Write it as one function applied "
                 "to each residual, or use lf.fit on data in memory."
             )
+
+    def require_weighable(self) -> None:
+        """A smooth maximum of the user's own is read, but nothing says what weights mean in it."""
+        if not self.loss.is_built_in and self.row_loss and self.row_loss.smooth_maxima:
+            self.loss.total(self.m.residuals, np.ones(self.m.n))
 
 
 def constraints_of(name: Any, function: Any, m: Symbols, fast: bool = False) -> list[tuple[Any, Any]]:
     """The constraints that one function gives, each with its name or None."""
     what = f"The constraint {describe(function)}"
-    if fast and isinstance(function, Constraint):
-        return list(_flatten(name, function.limits(m), what))
+    if fast and isinstance(function, Constraint) and (limits := function.limits(m)) is not None:
+        return list(_flatten(name, limits, what))
     with calling(what):
         given = function(m)
     return [(key, vetted(form, what)) for key, form in _flatten(name, given, what)]
 
 
-def names_of_parts(name: Any, count: int) -> list[Any]:
+def _domain(tree: Any) -> list[Any]:
+    """CVXPY's `indicator` has a method where every other atom has a property, which breaks `tree.domain`."""
+    if isinstance(tree, cp.transforms.indicator):
+        return list(tree.args)
+    if not any(isinstance(node, cp.transforms.indicator) for node in nodes(tree)):
+        return tree.domain
+    return [form for arg in tree.args for form in _domain(arg)]
+
+
+def _names_of_parts(name: Any, count: int) -> list[Any]:
     return [name] * count if name is None or count == 1 else [f"{name}[{i}]" for i in range(count)]
 
 
@@ -146,7 +163,7 @@ def _flatten(name: Any, given: Any, what: str) -> Iterator[tuple[Any, Any]]:
             yield from _flatten(key, entry, what)
     elif isinstance(given, list | tuple | Iterator):
         entries = list(given)
-        for key, entry in zip(names_of_parts(name, len(entries)), entries, strict=True):
+        for key, entry in zip(_names_of_parts(name, len(entries)), entries, strict=True):
             yield from _flatten(key, entry, what)
     else:
         raise InputError(

@@ -8,11 +8,13 @@ import cvxpy as cp
 import numpy as np
 from scipy.special import expit
 
-from lossform.data.arrays import Array, dense
-from lossform.terms.structure import Jet
-from lossform.terms.trees import scalar
+from lossform.data.arrays import TINY, Array, dense
+from lossform.terms.row_loss import Jet
+from lossform.terms.trees import kind_of, scalar
 
 Marks = list[Any] | None  # if a list, each atom appends which of its branches each residual takes
+
+LEAST_EXPONENT = -600.0  # slopes are taken no further out, so that underflow cannot make a falling loss look flat
 
 
 class Formula(NamedTuple):
@@ -36,22 +38,22 @@ def formula(node: Any, r: cp.Variable) -> Formula:
     if node is r:
         return Formula(_identity, (), 1)
     if node.is_constant():
-        values = dense(np.asarray(node.value) if np.isscalar(node.value) else node.value)
+        values = np.asarray(dense(node.value))
         if values.min() != values.max():
             raise Unreadable
         return Formula(partial(_constant, float(values.flat[0])), (), 0)
-    kind, children = type(node).__name__.removesuffix("Approx"), node.args
+    kind, children = kind_of(node), node.args
     if node.shape != r.shape or not children:
         raise Unreadable
-    if type(children[0]).__name__ == "Vstack" and getattr(node, "axis", None) == 0:
-        kind, children = f"{kind} of rows", children[0].args  # each column holds one residual's values
-        if children[0].ndim > 1 or getattr(node, "p", 2) != 2:
+    if kind_of(children[0]) == "Vstack" and getattr(node, "axis", None) == 0:  # each column holds one residual's values
+        kind, children = f"{kind} of rows", [line for block in children[0].args for line in _lines(block)]
+        if getattr(node, "p", 2) != 2:
             raise Unreadable
     args = tuple(formula(child, r) for child in children)
     degree = max(arg.degree for arg in args)
     if kind == "Power" and (p := scalar(node.p.value)) >= 1:
         return Formula(partial(_power, p), args, degree * p if p in (1, 2) else np.inf)
-    if kind == "HuberAtom":
+    if kind == "HuberAtom" and node.M.is_constant():
         return Formula(partial(_huber, scalar(node.M.value)), args, 2 * degree)
     if kind in PIECEWISE_LINEAR:
         return Formula(PIECEWISE_LINEAR[kind], args, degree)
@@ -60,18 +62,27 @@ def formula(node: Any, r: cp.Variable) -> Formula:
     raise Unreadable
 
 
+def _lines(block: Any) -> list[Any]:
+    """The lines that one argument of `vstack` adds."""
+    if block.ndim < 2:
+        return [block]
+    if not block.is_constant():
+        raise Unreadable
+    return [cp.Constant(line) for line in dense(block.value)]
+
+
 def _identity(r: Array) -> Jet:
-    return r, 1.0, 0.0
+    return Jet(r, 1.0, 0.0)
 
 
 def _constant(value: float, r: Array) -> Jet:
-    return value, 0.0, 0.0
+    return Jet(value, 0.0, 0.0)
 
 
 def _chain(x: Jet, value: Any, slope: Any, curvature: Any) -> Jet:
     """The jet of f∘x, from f, f′ and f″ at x."""
-    second = curvature * x[1] ** 2
-    return value, slope * x[1], second + slope * x[2] if np.any(x[2]) else second
+    second = curvature * x.slope**2
+    return Jet(value, slope * x.slope, second + slope * x.curvature if np.any(x.curvature) else second)
 
 
 def _mark(marks: Marks, *tests: Callable[[], Any]) -> None:
@@ -80,35 +91,35 @@ def _mark(marks: Marks, *tests: Callable[[], Any]) -> None:
 
 
 def _add(marks: Marks, *terms: Jet) -> Jet:
-    value, slope, curvature = (sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True))
-    return value, slope, curvature
+    return Jet(*(sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)))
 
 
 def _negate(marks: Marks, x: Jet) -> Jet:
-    return -x[0], -x[1], -x[2]
+    return Jet(-x.value, -x.slope, -x.curvature)
 
 
 def _multiply(marks: Marks, a: Jet, b: Jet) -> Jet:
     """One factor is a constant, as the expression is convex."""
-    k, x = (a[0], b) if np.ndim(a[0]) == 0 else (b[0], a)
-    return k * x[0], k * x[1], k * x[2]
+    k, x = (a.value, b) if np.ndim(a.value) == 0 else (b.value, a)
+    return Jet(k * x.value, k * x.slope, k * x.curvature)
 
 
 def _divide(marks: Marks, x: Jet, k: Jet) -> Jet:
-    return x[0] / k[0], x[1] / k[0], x[2] / k[0]
+    return Jet(x.value / k.value, x.slope / k.value, x.curvature / k.value)
 
 
 def _abs(marks: Marks, x: Jet) -> Jet:
-    _mark(marks, lambda: x[0] > 0)
-    sign = (x[0] > 0) * 2.0 - 1.0
-    return np.abs(x[0]), sign * x[1], sign * x[2] if np.any(x[2]) else 0.0
+    _mark(marks, lambda: x.value > 0)
+    sign = np.where(x.value > 0, 1.0, -1.0)
+    return Jet(np.abs(x.value), sign * x.slope, sign * x.curvature if np.any(x.curvature) else 0.0)
 
 
 def _maximum(marks: Marks, *terms: Jet) -> Jet:
     def larger(a: Jet, b: Jet) -> Jet:
-        first = a[0] > b[0]
-        _mark(marks, lambda: first, lambda: a[1] > b[1])  # the slopes cross between two close crossings
-        return np.maximum(a[0], b[0]), np.where(first, a[1], b[1]), np.where(first, a[2], b[2])
+        first = a.value > b.value
+        _mark(marks, lambda: first, lambda: a.slope > b.slope)  # the slopes cross between two close crossings
+        slope, curvature = np.where(first, a.slope, b.slope), np.where(first, a.curvature, b.curvature)
+        return Jet(np.maximum(a.value, b.value), slope, curvature)
 
     return reduce(larger, terms)
 
@@ -118,27 +129,27 @@ def _minimum(marks: Marks, *terms: Jet) -> Jet:
 
 
 def _power(p: float, marks: Marks, x: Jet) -> Jet:
-    _mark(marks, lambda: x[0] > 0)
+    _mark(marks, lambda: x.value > 0)
     if p == 2:
-        return _chain(x, x[0] ** 2, 2 * x[0], 2.0)
-    lower = x[0] ** (p - 1)
-    return _chain(x, lower * x[0], p * lower, p * (p - 1) * lower / (x[0] + (x[0] == 0)))
+        return _chain(x, x.value**2, 2 * x.value, 2.0)
+    lower = x.value ** (p - 1)
+    return _chain(x, lower * x.value, p * lower, p * (p - 1) * lower / np.where(x.value == 0, 1.0, x.value))
 
 
 def _huber(M: float, marks: Marks, x: Jet) -> Jet:
-    _mark(marks, lambda: x[0] > M, lambda: x[0] < -M)
-    inner = np.clip(x[0], -M, M)
-    return _chain(x, inner * (2 * x[0] - inner), 2 * inner, 2.0 * (inner == x[0]))
+    _mark(marks, lambda: x.value > M, lambda: x.value < -M)
+    inner = np.clip(x.value, -M, M)
+    return _chain(x, inner * (2 * x.value - inner), 2 * inner, np.where(inner == x.value, 2.0, 0.0))
 
 
 def _exp(marks: Marks, x: Jet) -> Jet:
-    value = np.exp(x[0])
+    value = np.exp(np.maximum(x.value, LEAST_EXPONENT))
     return _chain(x, value, value, value)
 
 
 def _logistic(marks: Marks, x: Jet) -> Jet:
-    slope = expit(x[0])
-    return _chain(x, np.maximum(x[0], 0) + np.log1p(np.exp(-np.abs(x[0]))), slope, slope * (1 - slope))
+    slope = expit(np.maximum(x.value, LEAST_EXPONENT))
+    return _chain(x, np.maximum(x.value, 0) + np.log1p(np.exp(-np.abs(x.value))), slope, slope * (1 - slope))
 
 
 def _log_sum_exp(marks: Marks, *terms: Jet) -> Jet:
@@ -148,13 +159,13 @@ def _log_sum_exp(marks: Marks, *terms: Jet) -> Jet:
 
 def _norm(marks: Marks, *terms: Jet) -> Jet:
     def hypot(a: Jet, b: Jet) -> Jet:
-        _mark(marks, lambda: a[0] > 0, lambda: b[0] > 0)
-        norm = np.hypot(a[0], b[0])
-        cos, sin = a[0] / (norm + 1e-300), b[0] / (norm + 1e-300)
-        turning = (cos * b[1] - sin * a[1]) ** 2 / (norm + 1e-300)
-        return norm, cos * a[1] + sin * b[1], turning + cos * a[2] + sin * b[2]
+        _mark(marks, lambda: a.value > 0, lambda: b.value > 0)
+        norm = np.hypot(a.value, b.value)
+        cos, sin = a.value / (norm + TINY), b.value / (norm + TINY)
+        turning = (cos * b.slope - sin * a.slope) ** 2 / (norm + TINY)
+        return Jet(norm, cos * a.slope + sin * b.slope, turning + cos * a.curvature + sin * b.curvature)
 
-    return reduce(hypot, terms, (0.0, 0.0, 0.0))
+    return reduce(hypot, terms, Jet(0.0, 0.0, 0.0))
 
 
 # By the name of CVXPY's class. Atoms with a restricted domain, such as log, are left to CVXPY.

@@ -9,7 +9,7 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.reading import read_loss, weighted_total
-from lossform.terms.structure import Hinge, Jet, Structure
+from lossform.terms.row_loss import PLQ, Jet, RowLoss, SmoothMaximum
 from lossform.terms.term import Own, Sum, Term, keep_number, require_function
 from lossform.terms.trees import declare
 
@@ -19,7 +19,9 @@ NORMAL_MAD = 0.67449  # median|r| / σ for normal errors
 class Loss(Term):
     """The base of all losses. A subclass defines `__call__`; `structure` is optional, and saves reading it."""
 
-    def structure(self, n: int) -> Structure | None:
+    fast_forms = ("structure", "total")
+
+    def structure(self, n: int) -> RowLoss | None:
         """The fast form for n rows, or None if the loss does not treat every row alike."""
         r = cp.Variable(n, name="r")
         return read_loss(declare(self, r, f"The loss {self!r}"), r)
@@ -61,8 +63,8 @@ class LossSum(Sum, Loss):
         alike = len({value.shape for value in values}) == 1
         return sum(value if alike else cp.sum(value) for value in values)
 
-    def structure(self, n: int) -> Structure | None:
-        total = Structure()
+    def structure(self, n: int) -> RowLoss | None:
+        total = RowLoss()
         for k, term in self.terms:
             if (part := term.structure(n)) is None:
                 return None
@@ -87,8 +89,8 @@ class L2(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.square(r) / 2
 
-    def structure(self, n: int) -> Structure:
-        return Structure((Hinge(-np.inf, np.inf, soft=1.0),))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss((PLQ(-np.inf, np.inf, smoothing=1.0),))
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,8 @@ class L1(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.abs(r)
 
-    def structure(self, n: int) -> Structure:
-        return Structure((Hinge(-1.0, 1.0),))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss((PLQ(-1.0, 1.0),))
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,8 @@ class Huber(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.huber(r, self._known_delta) / 2
 
-    def structure(self, n: int) -> Structure:
-        return Structure((Hinge(-self._known_delta, self._known_delta, soft=1.0),))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss((PLQ(-self._known_delta, self._known_delta, smoothing=1.0),))
 
     @property
     def _known_delta(self) -> float:
@@ -150,8 +152,8 @@ class Quantile(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.maximum(self.tau * r, (self.tau - 1) * r)
 
-    def structure(self, n: int) -> Structure:
-        return Structure((Hinge(float(self.tau) - 1, float(self.tau)),))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss((PLQ(float(self.tau) - 1, float(self.tau)),))
 
 
 @dataclass(frozen=True)
@@ -166,9 +168,9 @@ class Expectile(Loss):
     def __call__(self, r: Any) -> Any:
         return self.tau * cp.square(cp.pos(r)) + (1 - self.tau) * cp.square(cp.neg(r))
 
-    def structure(self, n: int) -> Structure:
+    def structure(self, n: int) -> RowLoss:
         tau = float(self.tau)
-        return Structure((Hinge(0.0, np.inf, soft=0.5 / tau), Hinge(-np.inf, 0.0, soft=0.5 / (1 - tau))))
+        return RowLoss((PLQ(0.0, np.inf, smoothing=0.5 / tau), PLQ(-np.inf, 0.0, smoothing=0.5 / (1 - tau))))
 
 
 @dataclass(frozen=True)
@@ -183,8 +185,8 @@ class EpsilonInsensitive(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.pos(cp.abs(r) - self.epsilon)
 
-    def structure(self, n: int) -> Structure:
-        return Structure((Hinge(0.0, 1.0, float(self.epsilon)), Hinge(-1.0, 0.0, -float(self.epsilon))))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss((PLQ(0.0, 1.0, float(self.epsilon)), PLQ(-1.0, 0.0, -float(self.epsilon))))
 
 
 @dataclass(frozen=True)
@@ -200,14 +202,14 @@ class LogCosh(Loss):
         s = self.scale
         return s**2 * (cp.logistic(2 * r / s) - r / s - np.log(2))
 
-    def structure(self, n: int) -> Structure:
-        return Structure(curves=((1.0, self._jet),), cusps=(0.0,))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss(curves=((1.0, self._jet),), cusps=(0.0,))
 
     def _jet(self, r: Array) -> Jet:
         s = float(self.scale)
         x, tanh = np.abs(r / s), np.tanh(r / s)
         log_cosh = np.where(x < 1, np.log1p(-np.minimum(tanh**2, 0.9)) / -2, x - np.log1p(np.abs(tanh)))
-        return s**2 * log_cosh, s * tanh, 1 - tanh**2
+        return Jet(s**2 * log_cosh, s * tanh, 1 - tanh**2)
 
 
 @dataclass(frozen=True)
@@ -217,8 +219,8 @@ class LInf(Loss):
     def __call__(self, r: Any) -> Any:
         return cp.max(cp.abs(r))
 
-    def structure(self, n: int) -> Structure:
-        return Structure(peak=1.0)
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss(maximum=1.0)
 
 
 @dataclass(frozen=True)
@@ -236,5 +238,5 @@ class SmoothLInf(Loss):
     def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
         return self(r if weights is None else cp.multiply(weights, r)[np.flatnonzero(weights)])
 
-    def structure(self, n: int) -> Structure:
-        return Structure(smooth_peaks=((1.0, float(self.temperature)),))
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss(smooth_maxima=(SmoothMaximum(1.0, float(self.temperature)),))

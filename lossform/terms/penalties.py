@@ -6,7 +6,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, identity
 from lossform.data.labels import column_numbers, in_column_order, per_coefficient
 from lossform.data.numbers import as_numbers, present_value, require_number
 from lossform.errors import InputError
@@ -18,8 +18,10 @@ from lossform.terms.term import Own, Sum, Term, keep_own_numbers, require_functi
 class Penalty(Term):
     """The base of all penalties. A subclass defines `__call__`; the other methods make it faster."""
 
+    fast_forms = ("program", "on_columns", "shrunk", "ridge", "sparse", "by_groups")
+
     sparse = False  # whether it can hold a coefficient at 0
-    by_groups = False  # whether `unresisted` couples columns
+    by_groups = False  # whether `shrunk` couples columns
 
     def program(self, m: Symbols) -> Program | None:
         """The penalty in standard form, over (intercept, coef). None leaves that to CVXPY."""
@@ -29,11 +31,11 @@ class Penalty(Term):
         """The penalty of these coefficients when the others are 0; None if it couples them."""
         return None
 
-    def unresisted(self, m: Symbols, force: Array) -> Array:
-        """What is left of a force on coefficients at 0, after the penalty has resisted all it can."""
-        return force
+    def shrunk(self, m: Symbols, values: Array) -> Array:
+        """The proximal map of the penalty's norms: what they leave of a gradient at coefficients of 0."""
+        return values
 
-    def stiffness(self, m: Symbols) -> Array | None:
+    def ridge(self, m: Symbols) -> Array | None:
         """α, if the penalty is ½Σαⱼ·coefⱼ²."""
         return None
 
@@ -81,9 +83,6 @@ class _Separable(Penalty):
     def _alphas(self, m: Symbols) -> Array:
         return self._checked(per_coefficient(self.alpha, self._what, m.p, m.names))
 
-    def on_columns(self, m: Symbols, columns: Array) -> Penalty:
-        return type(self)(self._alphas(m)[columns])
-
 
 class Ridge(_Separable):
     """½α‖coef‖². `alpha` is a number, one a coefficient, or a dict by column."""
@@ -92,9 +91,12 @@ class Ridge(_Separable):
         return self._alphas(m) @ cp.square(m.coef) / 2
 
     def program(self, m: Symbols) -> Program:
-        return Program.empty(m.p + 1)._replace(P=np.diag(np.append(0.0, self._alphas(m))))
+        return Program.empty(m.p + 1, m.is_dense).with_diagonal(np.append(0.0, self._alphas(m)))
 
-    def stiffness(self, m: Symbols) -> Array:
+    def on_columns(self, m: Symbols, columns: Array) -> Penalty:
+        return Ridge(self._alphas(m)[columns])
+
+    def ridge(self, m: Symbols) -> Array:
         return self._alphas(m)
 
 
@@ -109,11 +111,14 @@ class Lasso(_Separable):
     def program(self, m: Symbols) -> Program:
         alphas = self._alphas(m)
         used = alphas > 0
-        return Program.of_rows(np.eye(m.p, m.p + 1, 1)[used], 0.0, -alphas[used], alphas[used])
+        return Program.of_rows(m.coef_rows[used], 0.0, -alphas[used], alphas[used])
 
-    def unresisted(self, m: Symbols, force: Array) -> Array:
+    def on_columns(self, m: Symbols, columns: Array) -> Penalty:
+        return Lasso(self._alphas(m)[columns])
+
+    def shrunk(self, m: Symbols, values: Array) -> Array:
         alphas = self._alphas(m)
-        return force - force.clip(-alphas, alphas)
+        return values - values.clip(-alphas, alphas)
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class TotalVariation(_OneAlpha):
         return self._alpha * cp.norm1(cp.diff(m.coef)) if m.p > 1 else cp.Constant(0.0)
 
     def program(self, m: Symbols) -> Program:
-        return Program.of_rows(np.diff(np.eye(m.p, m.p + 1, 1), axis=0), 0.0, -self._alpha, self._alpha)
+        return Program.of_rows(m.coef_rows[1:] - m.coef_rows[:-1], 0.0, -self._alpha, self._alpha)
 
 
 @dataclass(frozen=True)
@@ -174,9 +179,9 @@ class GroupLasso(_OneAlpha):
         """α·Σ t_g with ‖coef_g‖ ≤ t_g."""
         members = self._members(m) if self._alpha else []
         if not members:
-            return Program.empty(m.p + 1)
+            return Program.empty(m.p + 1, m.is_dense)
         columns = np.concatenate([np.append(m.p + g, group) for g, group in enumerate(members)]) + 1
-        program = Program.of_rows(-np.eye(m.p + 1 + len(members))[columns], 0.0, -np.inf, np.inf)
+        program = Program.of_rows(-identity(m.p + 1 + len(members), m.is_dense)[columns], 0.0, -np.inf, np.inf)
         program.c[m.p + 1 :] = self._alpha
         sizes = np.array([len(group) + 1 for group in members])
         first = sizes.cumsum() - sizes
@@ -192,9 +197,9 @@ class GroupLasso(_OneAlpha):
         groups = (place[group] for group in members)
         return GroupLasso(self._alpha, [group[group >= 0] for group in groups if group.max() >= 0])
 
-    def unresisted(self, m: Symbols, force: Array) -> Array:
-        left, alpha = force.copy(), self._alpha
+    def shrunk(self, m: Symbols, values: Array) -> Array:
+        left, alpha = values.copy(), self._alpha
         for group in self._members(m):
-            norm = np.sqrt(force[group] @ force[group])
+            norm = np.sqrt(values[group] @ values[group])
             left[group] *= 1 - alpha / norm if norm > alpha else 0.0
         return left

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array, Matrix, scale_rows
+from lossform.data.arrays import TINY, Array, Matrix, dense, scale_rows
 
 NONE = np.empty(0, dtype=np.intp)
 
@@ -20,11 +20,11 @@ class Cones(NamedTuple):
 
 
 class Program(NamedTuple):
-    """minimise ½zᵀPz + cᵀz + Σᵢ hingeᵢ(rᵢ), where r = b − Az and
+    """minimise ½zᵀPz + cᵀz + Σᵢ fᵢ(rᵢ), where r = b − Az and fᵢ is the piecewise linear-quadratic function
 
-        hingeᵢ(r) = max of u·r − ½·softᵢ·u² over loᵢ ≤ u ≤ hiᵢ.
+        fᵢ(r) = max of u·r − ½·smoothingᵢ·u² over loᵢ ≤ u ≤ hiᵢ.
 
-    The box [−1, 1] gives |r|, and Huber's loss if it is soft. (−∞, 0] gives the constraint r ≥ 0, and
+    The box [−1, 1] gives |r|, and Huber's loss if it is smoothed. (−∞, 0] gives the constraint r ≥ 0, and
     (−∞, ∞) gives r = 0. The rows in `cones` have that last box, but must lie in their cone instead.
     The maximiser u is the dual variable; at the solution, Pz + c = Aᵀu.
     """
@@ -35,21 +35,22 @@ class Program(NamedTuple):
     b: Array
     lo: Array
     hi: Array
-    soft: Array
+    smoothing: Array
     cones: tuple[Cones, ...] = ()
     integer: Array = NONE  # the entries of z that must be whole multiples of
     grain: Array = NONE
 
     @classmethod
-    def of_rows(cls, A: Array, b: Any, lo: Any, hi: Any) -> "Program":
+    def of_rows(cls, A: Matrix, b: Any, lo: Any, hi: Any, smoothing: Any = 0.0) -> "Program":
         m, k = A.shape
-        b, lo, hi, soft = (np.full(m, value, dtype=float) for value in (b, lo, hi, 0.0))
-        return cls(np.zeros((k, k)), np.zeros(k), A, b, lo, hi, soft).without_infinities()
+        P = np.zeros((k, k)) if isinstance(A, np.ndarray) else sparse.csr_array((k, k))
+        vectors = (np.full(m, value, dtype=float) for value in (b, lo, hi, smoothing))
+        return cls(P, np.zeros(k), A, *vectors).without_infinities()
 
     @classmethod
-    def empty(cls, k: int) -> "Program":
-        none = np.empty(0)
-        return cls(np.zeros((k, k)), np.zeros(k), np.empty((0, k)), none, none, none, none)
+    def empty(cls, k: int, is_dense: bool = True) -> "Program":
+        none, zeros = np.empty(0), np.zeros if is_dense else sparse.csr_array
+        return cls(zeros((k, k)), np.zeros(k), zeros((0, k)), none, none, none, none)
 
     @classmethod
     def stack(cls, programs: Sequence["Program"], shared: int) -> "Program":
@@ -57,33 +58,38 @@ class Program(NamedTuple):
         if len(programs) == 1:
             return programs[0]
         k = shared + sum(len(part.c) - shared for part in programs)
-        m = sum(len(part.b) for part in programs)
-        is_dense = all(isinstance(part.A, np.ndarray) for part in programs)
-        A: Any
-        P, A = (np.zeros((k, k)), np.zeros((m, k))) if is_dense else (sparse.csr_array((k, k)), [])
-        c, cones, integer, row, column = np.zeros(k), [], [], 0, shared
+        c, places, cones, row, column = np.zeros(k), [], [], 0, shared
         for part in programs:
-            width = len(part.c)
-            place = np.arange(width)
+            place = np.arange(len(part.c))
             place[shared:] += column - shared
             c[place] += part.c
-            if not is_dense:
-                E = sparse.csr_array((np.ones(width), (np.arange(width), place)), shape=(width, k))
-                P = P + E.T @ sparse.csr_array(part.P) @ E
-                A.append(sparse.csr_array(part.A) @ E)
-            elif column == shared or width == shared:
-                P[:width, :width] += part.P
-                A[row : row + len(part.b), :width] = part.A
-            else:
-                P[np.ix_(place, place)] += part.P
-                A[row : row + len(part.b), place] = part.A
+            places.append(place)
             cones += [group._replace(rows=group.rows + row) for group in part.cones]
-            integer.append(place[part.integer])
-            row, column = row + len(part.b), column + width - shared
-        b, lo, hi, soft = (np.concatenate(field) for field in zip(*(part[3:7] for part in programs), strict=True))
-        grain = np.concatenate([part.grain for part in programs])
-        A = A if is_dense else sparse.vstack(A, format="csr")
-        return cls(P, c, A, b, lo, hi, soft, tuple(cones), np.concatenate(integer), grain)
+            row, column = row + len(part.b), column + len(place) - shared
+        P, A = (_dense_stack if all(part.is_dense for part in programs) else _sparse_stack)(programs, places, k)
+
+        def joined(name: str) -> Array:
+            return np.concatenate([getattr(part, name) for part in programs])
+
+        integer = np.concatenate([place[part.integer] for part, place in zip(programs, places, strict=True)])
+        return cls(P, c, A, *map(joined, ("b", "lo", "hi", "smoothing")), tuple(cones), integer, joined("grain"))
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.A, np.ndarray)
+
+    def densified(self) -> "Program":
+        return self if self.is_dense else self._replace(P=dense(self.P), A=dense(self.A))
+
+    def with_kinks_within(self, distance: float) -> "Program":
+        """With each row's b moved to within this distance of where the row bends."""
+        low, high = (np.where(self.smoothing > 0, self.smoothing * end, 0.0) for end in (self.lo, self.hi))
+        near = np.minimum(np.maximum(self.b, low - distance), high + distance)
+        return self._replace(b=np.where(self.in_cone(), self.b, near) if self.cones else near)
+
+    def with_diagonal(self, diagonal: Array) -> "Program":
+        """With ½Σ diagonalⱼ·zⱼ² added."""
+        return self._replace(P=self.P + (np.diag if self.is_dense else sparse.diags_array)(diagonal))
 
     def without_infinities(self) -> "Program":
         """A row r = ∞ ≥ 0 always holds: it becomes a row that does nothing."""
@@ -117,19 +123,34 @@ class Program(NamedTuple):
             b=self.b * factors,
             lo=self.lo / factors,
             hi=self.hi / factors,
-            soft=self.soft * factors**2,
+            smoothing=self.smoothing * factors**2,
         )
 
-    def in_units(self, unit: float, pull: float) -> "Program":
-        """The same problem with z and r counted in `unit`, and u in `pull`."""
-        P, c, A, b, lo, hi, soft, cones, integer, grain = self
-        k = unit / pull
-        return Program(P * k, c / pull, A, b / unit, lo / pull, hi / pull, soft / k, cones, integer, grain / unit)
+    def in_units(self, unit: float, dual_unit: float) -> "Program":
+        """The same problem with z and r counted in `unit`, and u in `dual_unit`."""
+        return self._replace(
+            P=self.P * (unit / dual_unit),
+            c=self.c / dual_unit,
+            b=self.b / unit,
+            lo=self.lo / dual_unit,
+            hi=self.hi / dual_unit,
+            smoothing=self.smoothing * (dual_unit / unit),
+            grain=self.grain / unit,
+        )
 
     @property
     def is_native(self) -> bool:
         """Whether it suits lossform's own dense methods."""
-        return isinstance(self.A, np.ndarray) and all(group.kind == "soc" for group in self.cones)
+        return self.is_dense and all(group.kind == "soc" for group in self.cones)
+
+    def constraints(self) -> "Program":
+        """With each row reduced to the constraint that it imposes, if any."""
+        lo, hi = (np.where((self.smoothing == 0) & np.isinf(end), end, 0.0) for end in (self.lo, self.hi))
+        return self._replace(lo=lo, hi=hi)
+
+    def slopes(self, r: Array) -> Array:
+        """fᵢ′(rᵢ): huge beyond a constraint, and not meaningful in a cone."""
+        return (r / (self.smoothing + TINY)).clip(self.lo, self.hi)
 
     def in_cone(self) -> Array:
         mask = np.zeros(len(self.b), dtype=bool)
@@ -144,12 +165,37 @@ class Program(NamedTuple):
             values[group.rows] = values[group.rows].max(axis=1, keepdims=True)
         return values
 
-    def heights(self) -> Array:
-        """The largest finite slope of each hinge."""
+    def largest_slopes(self) -> Array:
+        """The largest finite slope of each row's function."""
         return np.maximum(np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0))
 
     def value(self, z: Array) -> float:
-        """The objective of a program without soft rows, taking its constraints as met."""
+        """The objective, taking the constraints as met."""
         r = self.b - self.A @ z
-        slopes = np.where(r > 0, self.hi, self.lo)
-        return float(z @ (self.P @ z / 2 + self.c) + r @ np.where(np.isfinite(slopes), slopes, 0.0))
+        is_constraint = (self.smoothing == 0) & np.isinf(np.where(r > 0, self.hi, self.lo))
+        u = np.where(is_constraint, 0.0, self.slopes(r))
+        return float(z @ (self.P @ z / 2 + self.c) + u @ (r - self.smoothing * u / 2))
+
+
+def _dense_stack(programs: Sequence[Program], places: list[Array], k: int) -> tuple[Array, Array]:
+    P, A, row = np.zeros((k, k)), np.zeros((sum(len(part.b) for part in programs), k)), 0
+    for part, place in zip(programs, places, strict=True):
+        rows, width = slice(row, row := row + len(part.b)), len(place)
+        if place[-1] == width - 1:  # the leading columns, which a slice reaches faster
+            P[:width, :width] += part.P
+            A[rows, :width] = part.A
+        else:
+            P[np.ix_(place, place)] += part.P
+            A[rows, place] = part.A
+    return P, A
+
+
+def _sparse_stack(programs: Sequence[Program], places: list[Array], k: int) -> tuple[Matrix, Matrix]:
+    P, blocks = sparse.csr_array((k, k)), []
+    for part, place in zip(programs, places, strict=True):
+        A = sparse.csr_array(part.A)
+        blocks.append(sparse.csr_array((A.data, place[A.indices], A.indptr), shape=(A.shape[0], k)))
+        if part.P.diagonal().any():
+            own = sparse.coo_array(part.P)
+            P = P + sparse.csr_array((own.data, (place[own.row], place[own.col])), shape=(k, k))
+    return P, sparse.vstack(blocks, format="csr")

@@ -10,8 +10,8 @@ from cvxpy.constraints import Inequality
 from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.jets import Formula, Unreadable, formula
-from lossform.terms.structure import Hinge, Jet, Structure, Wall
-from lossform.terms.trees import scalar, substitute, summands
+from lossform.terms.row_loss import PLQ, Jet, ResidualBound, RowLoss, SmoothMaximum
+from lossform.terms.trees import kind_of, scalar, substitute, summands
 
 TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
 
@@ -22,7 +22,7 @@ def split(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
 
 
 def _over_rows(k: float, node: Any, r: cp.Variable) -> tuple[float, str, Any]:
-    kind, args = type(node).__name__.removesuffix("Approx"), node.args
+    kind, args = kind_of(node), node.args
     if node.is_constant():
         return k, "constant", node
     if kind == "Power" and type(args[0]).__name__.startswith("Pnorm") and args[0].p == node.p.value > 1:
@@ -56,7 +56,7 @@ def weighted_total(expression: Any, r: cp.Variable, weights: Array | None, name:
     for k, how, part in _loss_parts(expression, r):
         if how == "sum":
             total += weights @ (k * part)
-        elif how == "max" and _peak(part, r):
+        elif how == "max" and _multiple_of_abs(part, r):
             total += k * cp.max(substitute(part, {r.id: cp.multiply(weights, r)}))
         elif how == "constant":
             total += k * part
@@ -68,19 +68,19 @@ def weighted_total(expression: Any, r: cp.Variable, weights: Array | None, name:
     return total
 
 
-def read_loss(expression: Any, r: cp.Variable) -> Structure | None:
+def read_loss(expression: Any, r: cp.Variable) -> RowLoss | None:
     """The structure of a loss that treats every row alike; else None."""
-    total = Structure()
+    total = RowLoss()
     try:
         for k, how, part in _loss_parts(expression, r):
             if how == "sum":
                 total += _row_structure(formula(k * part, r))
-            elif how == "max" and (peak := _peak(part, r)):
-                total += Structure(peak=k * peak)
+            elif how == "max" and (maximum := _multiple_of_abs(part, r)):
+                total += RowLoss(maximum=k * maximum)
             elif how == "constant":
-                total += Structure(offset=k * scalar(part.value))
+                total += RowLoss(offset=k * scalar(part.value))
             elif type(part).__name__ == "log_sum_exp" and (rate := _mirrored(part.args[0], r)):
-                total += Structure(smooth_peaks=((k * rate, 1 / rate),))
+                total += RowLoss(smooth_maxima=(SmoothMaximum(k * rate, 1 / rate),))
             else:
                 return None
     except Unreadable:
@@ -88,7 +88,7 @@ def read_loss(expression: Any, r: cp.Variable) -> Structure | None:
     return total
 
 
-def read_walls(constraint: Any, r: cp.Variable) -> list[tuple[Wall, float]] | None:
+def read_bounds(constraint: Any, r: cp.Variable) -> list[tuple[ResidualBound, float]] | None:
     """For g(r) ≤ 0 on every row: the ends of the interval that g allows, with |g′| at each. Else None."""
     if not isinstance(constraint, Inequality):
         return None
@@ -103,23 +103,23 @@ def read_walls(constraint: Any, r: cp.Variable) -> list[tuple[Wall, float]] | No
         left, right = _switches(excess, signed=True)
     except Unreadable:
         return None
-    walls = []
+    bounds = []
     for inside, outside in (*zip(left, right, strict=True), *zip(right, left, strict=True)):
         value, slope, _ = _evaluate(excess, np.array([inside, outside]))
         if value[0] <= 0 < value[1]:
             at = float(inside) if abs(inside) > TINY else 0.0
-            walls.append((Wall(np.sign(outside - inside), at), abs(float(slope[1]))))
-    return walls if walls and all(slope > TINY**0.5 for _, slope in walls) else None
+            bounds.append((ResidualBound(np.sign(outside - inside), at), abs(float(slope[1]))))
+    return bounds if bounds and all(slope > TINY**0.5 for _, slope in bounds) else None
 
 
-def _peak(part: Any, r: cp.Variable) -> float:
+def _multiple_of_abs(part: Any, r: cp.Variable) -> float:
     """k if the expression is k·|r|, else 0."""
     try:
         structure = _row_structure(formula(part, r))
     except Unreadable:
         return 0.0
-    k = structure.hinges[0].hi if structure.hinges else 0.0
-    return k if structure == Structure((Hinge(-k, k),)) else 0.0
+    k = structure.plqs[0].hi if structure.plqs else 0.0
+    return k if structure == RowLoss((PLQ(-k, k),)) else 0.0
 
 
 def _mirrored(node: Any, r: cp.Variable) -> float:
@@ -132,9 +132,9 @@ def _mirrored(node: Any, r: cp.Variable) -> float:
     return float(k) if np.allclose(values, k * np.sort(np.append(probe, -probe)), rtol=1e-14, atol=0) else 0.0
 
 
-def _evaluate(f: Formula, r: Array) -> list[Array]:
+def _evaluate(f: Formula, r: Array) -> Jet:
     with np.errstate(all="ignore"):
-        return [part + np.zeros(len(r)) for part in f(r)]
+        return Jet(*(part + np.zeros(len(r)) for part in f(r)))
 
 
 def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
@@ -149,7 +149,7 @@ def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
         bits = np.minimum(low[:, None] + step[:, None] * np.arange(129), high[:, None])
         marks: list[Any] = []
         with np.errstate(all="ignore"):
-            value = f(bits.view(float) * sign[:, None], marks)[0]
+            value = f(bits.view(float) * sign[:, None], marks).value
         changed = np.zeros((len(low), 128), dtype=bool)
         for mark in [*marks, value > 0] if signed else marks:
             if np.ndim(mark):
@@ -164,48 +164,48 @@ def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
     return left[np.append(True, apart)], right[np.append(apart, True)]
 
 
-def _row_structure(f: Formula) -> Structure:
+def _row_structure(f: Formula) -> RowLoss:
     left, right = _switches(f)
     zero = int(np.searchsorted(left, 0.0)) - 1
     knots = np.where(np.arange(len(left)) < zero, right, left)
     knots[zero] = 0.0
-    below, above = _evaluate(f, left)[1], _evaluate(f, right)[1]
+    below, above = _evaluate(f, left).slope, _evaluate(f, right).slope
     # A jump in the slope is a kink unless the curvature nearby explains it.
-    reach = np.where(knots == 0, TINY**0.5, 1e-3 * np.abs(knots))
-    nearby = _evaluate(f, right + reach)[1] - _evaluate(f, left - reach)[1]
+    radius = np.where(knots == 0, TINY**0.5, 1e-3 * np.abs(knots))
+    nearby = _evaluate(f, right + radius).slope - _evaluate(f, left - radius).slope
     jumps = np.where(above - below > 1e-4 * nearby + 1e-14 * np.abs(above), above - below, 0.0)
     kinks = [
-        Hinge(0.0, jump, knot) if knot > 0 else Hinge(-jump, 0.0, knot)
+        PLQ(0.0, jump, knot) if knot > 0 else PLQ(-jump, 0.0, knot)
         for knot, jump in zip(knots.tolist(), jumps.tolist(), strict=True)
         if jump and knot
     ]
     if jumps[zero]:
-        kinks.append(Hinge(float(below[zero]), float(above[zero])))
+        kinks.append(PLQ(float(below[zero]), float(above[zero])))
     if f.degree > 2:
         curve = partial(_without_kinks, f, tuple(kinks))
-        return Structure(tuple(kinks), ((1.0, curve),), tuple(knots.tolist()))
+        return RowLoss(tuple(kinks), ((1.0, curve),), tuple(knots.tolist()))
 
-    # Piecewise quadratic: each curved piece is a soft hinge, whose slope starts at 0 on the side of r = 0.
+    # Piecewise quadratic: each curved piece is a smoothing plq, whose slope starts at 0 on the side of r = 0.
     edges = np.concatenate([[-np.inf], knots, [np.inf]])
     inside = np.concatenate([[2 * left[0] - 1], (right[:-1] + left[1:]) / 2, [2 * right[-1] + 1]])
-    curvatures = _evaluate(f, inside)[2]
+    curvatures = _evaluate(f, inside).curvature
     first = np.flatnonzero(np.append(True, curvatures[1:] != curvatures[:-1]))
     pieces = zip(edges[first].tolist(), [*edges[first[1:]].tolist(), np.inf], curvatures[first].tolist(), strict=True)
     bends = []
     for a, b, h in pieces:
         knot = min(max(a, 0.0), b)
-        bends += [Hinge(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
+        bends += [PLQ(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
     value, slope, _ = _evaluate(f, np.zeros(1))
-    structure = Structure((*kinks, *bends), tilt=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
-    expected = _evaluate(f, inside)[1]
-    if not np.allclose(structure.derivatives(inside, 0.0)[0], expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()):
-        raise Unreadable  # the certificate trusts this structure, so it must be the user's function
+    structure = RowLoss((*kinks, *bends), linear=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
+    expected = _evaluate(f, inside).slope
+    if not np.allclose(structure.slopes(inside), expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()):
+        raise Unreadable
     return structure
 
 
-def _without_kinks(f: Formula, kinks: tuple[Hinge, ...], r: Array) -> Jet:
+def _without_kinks(f: Formula, kinks: tuple[PLQ, ...], r: Array) -> Jet:
     value, slope, curvature = f(r)
     for kink in kinks:
         u = kink.slope(r)
         value, slope = value - u * (r - kink.knot), slope - u
-    return value, slope, curvature
+    return Jet(value, slope, curvature)

@@ -5,11 +5,15 @@ from functools import cached_property
 from typing import Any
 
 import cvxpy as cp
+import numpy as np
 from scipy import sparse
 
+from lossform.data.arrays import Matrix, dense, identity
 from lossform.data.inputs import read_new
 from lossform.data.labels import column_numbers
 from lossform.data.rows import Names
+
+DENSE_COLUMNS = 150  # below this, a sparse matrix costs more to make than it saves
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,16 @@ class Symbols:
     p: int
     names: Names
     has_intercept: bool
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether terms state their programs in dense matrices."""
+        return self.p <= DENSE_COLUMNS
+
+    @cached_property
+    def coef_rows(self) -> Matrix:
+        """The matrix that picks coef from θ."""
+        return identity(self.p + 1, self.is_dense)[1:]
 
     @cached_property
     def coef(self) -> cp.Variable:
@@ -33,6 +47,13 @@ class Symbols:
     def residuals(self) -> cp.Variable:
         """y − prediction, for all rows in the user's order."""
         return cp.Variable(self.n, name="residuals")
+
+    def rows_of(self, A: Matrix, intercept: float = 0.0) -> Matrix:
+        """The map θ ↦ A·coef + intercept·θ₀."""
+        first = np.full((A.shape[0], 1), intercept)
+        if self.is_dense:
+            return np.hstack([first, dense(A)])
+        return sparse.hstack([sparse.csr_array(first), sparse.csr_array(A)], format="csr")
 
     def labels(self, columns: Any) -> tuple[Any, ...]:
         """These columns by name, or by position if they have no names."""

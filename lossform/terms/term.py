@@ -35,7 +35,29 @@ def keep_number(term: Any, name: str, high: float = np.inf, ends: str = "()") ->
         object.__setattr__(term, name, number)
 
 
-class Term:
+class Declared:
+    """Something that is defined by the CVXPY expressions which calling it gives.
+
+    Its `fast_forms` restate that definition, so a subclass with a new definition does not inherit them.
+    """
+
+    fast_forms: tuple[str, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        family = next(base for base in cls.__mro__ if "fast_forms" in vars(base))
+        for name in cls.fast_forms:
+            first = next(base for base in cls.__mro__ if vars(base).keys() & {name, "__call__"})
+            if name not in vars(first):
+                setattr(cls, name, vars(family)[name])
+
+    @property
+    def is_built_in(self) -> bool:
+        if isinstance(self, Sum):
+            return all(term.is_built_in for _, term in self.terms)
+        return type(self).__module__.startswith("lossform") and not isinstance(self, Own)
+
+
+class Term(Declared):
     """A convex function, declared by the CVXPY expression that calling it gives."""
 
     __array_ufunc__ = None  # so that a NumPy number times a term is a term
@@ -44,6 +66,7 @@ class Term:
         raise NotImplementedError
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         if cls.__repr__ in (object.__repr__, _with_parameters):  # set on each class, so that @dataclass leaves it
             cls.__repr__ = _with_parameters  # type: ignore[method-assign]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.affine.affine_atom import AffAtom
 from cvxpy.atoms.affine.binary_operators import MulExpression
 from cvxpy.atoms.affine.broadcast_to import broadcast_to
 from cvxpy.atoms.elementwise.power import Power, PowerApprox
@@ -23,6 +24,18 @@ from lossform.overlap import filtered_warnings
 def scalar(value: Any) -> float:
     """CVXPY takes an array of shape (1,) wherever it takes a number."""
     return float(np.asarray(value).item())
+
+
+def kind_of(node: Any) -> str:
+    """The name of an atom's class, the same for its exact and its approximate form."""
+    return type(node).__name__.removesuffix("Approx")
+
+
+def nodes(tree: Any) -> Iterator[Any]:
+    """From the root down."""
+    yield tree
+    for arg in tree.args:
+        yield from nodes(arg)
 
 
 def rewrite(tree: Any, rule: Callable[[Any], Any]) -> Any:
@@ -60,6 +73,13 @@ def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
     if kind == "multiply" and args[0].is_constant():
         return summands(args[1], k * scalar(args[0].value))
     return [(k, node)]
+
+
+def term_sizes(node: Any) -> Any:
+    """The value that an expression would have if no terms of its sums cancelled. Its rounding is relative to that."""
+    if isinstance(node, AffAtom) and not node.is_constant():
+        return np.abs(dense(node.numeric([term_sizes(arg) for arg in node.args])))
+    return abs(node.value)
 
 
 def uses(tree: Any, variable: cp.Variable) -> bool:
@@ -107,7 +127,7 @@ def declare(function: Callable[[Any], Any], argument: Any, what: str) -> cp.Expr
 
 def vetted(tree: Any, what: str) -> Any:
     """An expression or constraint that means what it appears to mean, and is convex."""
-    if _has_node(tree, PartialProblem):
+    if any(isinstance(node, PartialProblem) for node in nodes(tree)):
         raise InputError(f"{what} uses partial_optimize. Write its objective and constraints with your own variables.")
     for leaf in tree.parameters() + tree.constants():
         if leaf.value is None:
@@ -124,10 +144,6 @@ def vetted(tree: Any, what: str) -> Any:
             "To ignore outliers as a non-convex loss would, use lf.mm, lf.lts or lf.ransac."
         )
     return tree
-
-
-def _has_node(tree: Any, kind: type) -> bool:
-    return isinstance(tree, kind) or any(_has_node(arg, kind) for arg in tree.args)
 
 
 def _mend(node: Any, what: str) -> Any:

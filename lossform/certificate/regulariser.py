@@ -1,0 +1,66 @@
+"""The conditions on the penalties and constraints, in their standard form and as the user wrote them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lossform.certificate.complementarity import cone_errors, duality_gaps, subgradient_errors
+from lossform.certificate.rounding import row_rounding
+from lossform.certificate.stationarity import Terms
+from lossform.compiler.regulariser import Regulariser
+from lossform.data.arrays import EPS, TINY, Array
+from lossform.terms.cones import infeasibility
+from lossform.terms.program import Program
+
+
+class Sums(NamedTuple):
+    gradient: Array  # Px + c − Aᵀu
+    own: Array  # |P||x| + |c|: the terms of each variable that belong to no row
+    terms: Terms
+    subgradient: float  # the worst error of a dual
+    duality_gap: float
+    violation: float
+
+
+def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
+    program = regulariser.program
+    r = program.b - program.A @ x
+    scale = program.by_cone(np.abs(program.b) + abs(program.A) @ np.abs(x))
+    delta = row_rounding(program.A) * scale
+    violation = ((infeasibility(program, r) - delta) / (scale + TINY)).max(initial=0.0)
+
+    wrong = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
+    duality_gap = duality_gaps(program.slopes(r), u, wrong * scale).sum() if wrong.any() else 0.0
+    subgradient = wrong.max(initial=0.0)
+    own = np.abs(program.c) + abs(program.P) @ np.abs(x)
+    if program.cones:
+        sizes = program.by_cone(np.abs(u))
+        sizes = np.maximum(sizes, _least_cone_duals(program, sizes, scale, tol))
+        own[regulariser.d :] += (np.where(program.in_cone(), sizes, 0.0) @ abs(program.A))[regulariser.d :]
+        in_cones = max(cone_errors(g, r[g.rows], u[g.rows], scale[g.rows], sizes[g.rows]).max() for g in program.cones)
+        # A power's cone compares its argument with the scale that was chosen for it, which magnifies its errors.
+        subgradient = max(subgradient, max(in_cones, EPS) * regulariser.magnification(x))
+        u = _aligned(program, r, u, np.sqrt(tol) * scale)
+    if regulariser.compiled:
+        violation = max(violation, regulariser.compiled.violation(x))
+        duality_gap += regulariser.compiled.understatement(x)
+    gradient = program.P @ x + program.c - u @ program.A
+    return Sums(gradient, own, Terms(program.A, np.abs(u)), subgradient, duality_gap, violation)
+
+
+def _aligned(program: Program, r: Array, u: Array, least: Array) -> Array:
+    """Away from its apex, a norm cone has one direction for its dual. Each entry is set to that, however small."""
+    u = u.copy()
+    for group in (group for group in program.cones if group.kind == "soc"):
+        heads, tails = group.rows[:, :1], group.rows[:, 1:]
+        norms = np.linalg.norm(r[tails], axis=1, keepdims=True)
+        u[tails] = np.where(norms > least[heads], -u[heads] * r[tails] / norms, u[tails])
+    return u
+
+
+def _least_cone_duals(program: Program, sizes: Array, scale: Array, tol: float) -> Array:
+    """CVXPY chains cones through variables of its own, and a light link has no digits of its own to give.
+    So in those variables, a cone counts as at least √tol of the heaviest, both in its dual and in dual × residual."""
+    in_cone = program.in_cone()
+    heaviest = np.minimum(sizes[in_cone].max(), (sizes * scale)[in_cone].max() / (scale + TINY))
+    return np.where(in_cone, np.sqrt(tol) * heaviest, 0.0)

@@ -1,0 +1,55 @@
+"""The one rounding model: a sum of k products is known to k·ε times the sum of their sizes.
+
+The manual's page on the certificate derives what follows from it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lossform.data.arrays import EPS, TINY, Array, Matrix
+from lossform.data.rows import Block
+from lossform.data.survey import Centred
+
+
+def rounding(terms: float) -> float:
+    """γ, the relative error of a sum of this many products. ε is two roundings: one for us, and one for the solver."""
+    return terms * EPS
+
+
+def row_rounding(A: Matrix) -> float:
+    """γ for b − A·x."""
+    return rounding(2 + (A.shape[1] if isinstance(A, np.ndarray) else np.diff(A.indptr).max(initial=0)))
+
+
+class ResidualErrors(NamedTuple):
+    """How well the residuals at θ are known, and what a change in one is measured against."""
+
+    theta: Array
+    gamma: float
+    resolution: float  # a response of 0 is known as well as the smallest ones beside it
+    cancellation: float  # the share of the rounding of x·θ that is allowed for
+    median: float  # of |r|
+    tol: float
+    is_sampled: bool  # whether the sizes of the gradient's terms come from the pilot sample
+
+    @classmethod
+    def of(cls, data: Centred, theta: Array, tol: float, is_sampled: bool) -> "ResidualErrors":
+        """Huge coefficients that cancel could excuse anything. So their rounding counts only up to √tol of the
+        typical residual or, for an exact fit, up to tol of y's spread."""
+        block, gamma = data.pilot.whole, row_rounding(data.pilot.whole.X)
+        median = _median(np.abs(block.residuals(theta)))
+        typical = gamma * _median(abs(block.X) @ np.abs(theta[1:]) + abs(theta[0]))
+        allowed = np.sqrt(tol) * median + tol * data.levels.spread + gamma * abs(data.levels.middle)
+        return cls(theta, gamma, data.levels.fine, min(allowed / (typical + TINY), 1.0), median, tol, is_sampled)
+
+    def at(self, block: Block) -> tuple[Array, Array]:
+        """Each residual's rounding error δ, and its scale: the size of its terms, or the median residual if less."""
+        fitted = abs(block.X) @ np.abs(self.theta[1:]) + abs(self.theta[0])
+        given = np.abs(block.y) + self.resolution
+        delta = self.gamma * (given + self.cancellation * fitted)
+        return delta, np.minimum(given + fitted, self.median + delta)
+
+
+def _median(values: Array) -> float:
+    return float(np.partition(values, middle := (len(values) - 1) // 2)[middle])

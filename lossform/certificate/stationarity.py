@@ -1,0 +1,53 @@
+"""Whether the gradient of the Lagrangian vanishes. It is a sum of terms, g = Σₖ uₖ·aₖ, one for each row of the data
+and of the regulariser. Both measures ask by what share those terms would have to change to make it 0."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, row_max, scale_rows
+
+
+class Terms(NamedTuple):
+    """Rows aₖ, and the size of the dual that multiplies each."""
+
+    A: Matrix
+    sizes: Array
+
+    def sums(self) -> Array:
+        """Σₖ |uₖ·aₖⱼ| for each variable j."""
+        return self.sizes @ abs(self.A)
+
+
+def componentwise(gradient: Array, term_sizes: Array) -> Array:
+    """|gⱼ| / Σₖ |uₖ·aₖⱼ|: the backward error of Oettli and Prager. No one row or group sets the scale for all."""
+    return np.abs(gradient) / (term_sizes + TINY)
+
+
+def joint(gradient: Array, terms: list[Terms], own: Array) -> float:
+    """The root mean square of the least e with Σₖ eₖ·|uₖ|·aₖ + diag(own)·e′ = g.
+
+    One change must serve all the coefficients at once, so this is the first measure in orthogonalised columns.
+    It sees what offsets and near dependence hide. `own` holds the terms that belong to one coefficient alone.
+    """
+    live = own > 0  # a coefficient without terms has no gradient
+    blocks = [scale_rows(part.A[part.sizes > 0], part.sizes[part.sizes > 0])[:, live] for part in terms]
+    count = max(sum(block.shape[0] for block in blocks), 1)
+    if not gradient[live].any():
+        return 0.0
+    return _least_norm(blocks, own[live], gradient[live]) / np.sqrt(count)
+
+
+def _least_norm(blocks: list[Matrix], diagonal: Array, gradient: Array) -> float:
+    """The least ‖e‖ with Bᵀe = g, where B stacks the blocks and the diagonal: ‖R⁻ᵀg‖, for B = QR."""
+    units = 1 / diagonal
+    blocks = [block @ sparse.diags_array(units) if sparse.issparse(block) else block * units for block in blocks]
+    gram = sum((dense(block.T @ block) for block in blocks), np.eye(len(units)))
+    R, failed = linalg.lapack.dpotrf(gram)
+    order = np.arange(len(units))
+    if failed or not (R.diagonal() ** 2 > np.sqrt(EPS) * gram.diagonal()).all():  # BᵀB has lost half of its digits
+        B = np.vstack([*map(dense, blocks), np.eye(len(units))])
+        B = B[np.argsort(-row_max(B))]  # with sorted rows and pivoted columns, light rows stay accurate
+        R, order = linalg.qr(B, mode="r", pivoting=True, check_finite=False)
+    return float(np.linalg.norm(linalg.blas.dtrsv(R[: len(units)], (gradient * units)[order], trans=1)))

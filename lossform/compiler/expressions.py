@@ -1,0 +1,277 @@
+"""CVXPY expressions and constraints as one program, with the way back to their values and duals."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from cvxpy.atoms.pnorm import Pnorm
+from cvxpy.constraints import Equality, Inequality, NonPos, Zero
+from cvxpy.reductions.solvers.conic_solvers.scs_conif import SCS
+from scipy import sparse
+
+from lossform.compiler.powers import Rescaler, around
+from lossform.data.arrays import EPS, TINY, Array, Matrix, dense
+from lossform.data.rows import Block
+from lossform.errors import InputError
+from lossform.overlap import filtered_warnings
+from lossform.terms.program import Cones, Program
+from lossform.terms.symbols import Symbols
+from lossform.terms.trees import scalar, substitute, summands
+
+DIFFERENCE_STEP = 1e-9  # relative: far above rounding, and small enough to stay on one piece of a function
+DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
+
+
+class _IntegerLayout(SCS):
+    """Not a solver: it asks CVXPY for SCS's layout of the cones, with integer variables allowed."""
+
+    MIP_CAPABLE = True
+    MI_SUPPORTED_CONSTRAINTS = SCS.SUPPORTED_CONSTRAINTS
+
+    def name(self) -> str:
+        return "LOSSFORM"
+
+
+class Own(NamedTuple):
+    """One of the user's own variables."""
+
+    name: str
+    twin: cp.Variable  # it has the same attributes, and leaves the user's variable alone
+    place: slice  # in x
+
+
+class Variables(NamedTuple):
+    """What the expressions are written on."""
+
+    x: cp.Variable
+    own: list[Own]
+
+    def values(self, x: Array) -> dict[str, Any]:
+        values = {}
+        for name, twin, place in self.own:
+            value = x[place].reshape(twin.shape, order="F")
+            values[name] = np.asarray(twin.project(value) if _is_discrete(twin) else value)[()]
+        return values
+
+    def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
+        self.x.save_value(np.resize(x, self.x.size))
+        for own, value in zip(self.own, self.values(x).values(), strict=True):
+            own.twin.save_value(np.asarray(value))
+        return [_value(tree) for tree in trees]
+
+
+class DualReader(NamedTuple):
+    """One part of a constraint's dual is rate·(u·E)."""
+
+    E: Matrix
+    rate: Array
+    is_inequality: bool
+
+    def read(self, u: Array) -> Any:
+        dual = (u @ self.E).reshape(self.rate.shape, order="F")
+        dual = dual * np.where(dual == 0, 1.0, self.rate)  # the rate can be infinite
+        return (np.abs(dual) if self.is_inequality else dual)[()]  # one that holds as an equation has either sign
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """The program's variables are θ, then the user's own, then CVXPY's. A longer x may be given for them."""
+
+    program: Program
+    variables: Variables
+    rescaler: Rescaler
+    cost: Any
+    curved: list[Any]  # the inequalities that are not affine
+    readers: list[list[DualReader]]  # for each constraint
+    constant: float
+
+    def _sensitivities(self, trees: list[Any], x: Array, values: list[Any]) -> list[Any]:
+        """About Σⱼ |xⱼ·∂f/∂xⱼ| for each expression f: the size of its terms."""
+        moved = [self.variables.evaluate(trees, point) for point in around(x, DIFFERENCE_STEP)]
+        changes = (np.abs(a - value) + np.abs(b - value) for value, a, b in zip(values, *moved, strict=True))
+        return [np.nan_to_num(change) / DIFFERENCE_STEP for change in changes]
+
+    def _programs_value(self, x: Array) -> float:
+        return self.program.value(x[: len(self.program.c)]) + self.constant
+
+    def value(self, x: Array) -> float:
+        """The cost, from the expressions themselves."""
+        value = scalar(self.variables.evaluate([self.cost], x)[0])
+        return value if np.isfinite(value) else self._programs_value(x)  # rounding can leave a domain
+
+    def understatement(self, x: Array) -> float:
+        """By how much the cost exceeds what the program takes it to be, beyond rounding."""
+        if self.cost.is_affine():
+            return 0.0
+        value, k = self.value(x), len(self.program.c)
+        terms = (
+            self._sensitivities([self.cost], x, [value])[0]
+            + abs(self.constant)
+            + np.abs(self.program.c) @ np.abs(x[:k])
+        )
+        return max(value - self._programs_value(x) - (k + 2) * EPS * scalar(terms), 0.0)
+
+    def violation(self, x: Array) -> float:
+        """Of the inequalities as they were written, relative to the size of their terms."""
+        worst = 0.0
+        for constraint in self.curved:
+            left, right = values = self.variables.evaluate(constraint.args, x)
+            terms = np.abs(left) + np.abs(right) + sum(self._sensitivities(constraint.args, x, values))
+            worst = max(worst, float(np.nan_to_num((left - right) / (terms + TINY)).max()))
+        return worst
+
+    def duals(self, u: Array) -> list[Any]:
+        parts = [[part.read(u) for part in reader] for reader in self.readers]
+        return [dual[0] if len(dual) == 1 else dual for dual in parts]
+
+
+def _value(tree: Any) -> Any:
+    try:
+        return tree.value
+    except AssertionError:  # CVXPY's perspective has no value where its scale is 0
+        return np.full(tree.shape, np.nan)
+
+
+def compile_terms(
+    m: Symbols,
+    costs: list[Any],
+    constraints: list[cp.Constraint],
+    block: Block | None,
+    typical: list[Array],
+    near: Array | None,
+    origin: Array,
+    is_dense: bool,
+) -> Compiled:
+    """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size,
+    and `near` is an earlier answer. All are for the data less `origin`, as is the program, so that no offset is
+    summed over rows and rounded.
+
+    Everything is written on one vector x, so that the columns are known. Each constraint also gets a
+    variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
+    """
+    cost = sum(costs, cp.Constant(0.0))
+    symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
+    own = list(
+        {var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols}.values()
+    )
+    if len({var.name() for var in own}) < len(own):
+        raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
+    kept = m.p + 1 + sum(var.size for var in own)
+    x = cp.Variable(kept + sum(np.prod(shape, dtype=int) for c in constraints for shape in _dual_shapes(c)))
+    used = m.p + 1
+
+    def take(shape: tuple[int, ...]) -> tuple[Any, slice]:
+        nonlocal used
+        place = slice(used, used := used + int(np.prod(shape)))
+        return (
+            x[place] if len(shape) == 1 else cp.reshape(x[place], shape, order="F") if shape else x[place.start]
+        ), place
+
+    coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
+    users = intercept + origin[0] - origin[1:] @ coef if origin.any() else intercept
+    replacements = {m.coef.id: coef} | ({m.intercept.id: users} if m.has_intercept else {})
+    if block is not None:
+        replacements[m.residuals.id] = block.y - block.X @ coef - intercept
+    places, links = [], []
+    for var in own:
+        replacements[var.id] = twin = _twin(var)
+        slot, place = take(var.shape)
+        places.append(Own(var.name(), twin, place))
+        links.append(twin == slot)
+    variables = Variables(x, places)
+    rescaler = Rescaler(variables.evaluate, [np.pad(theta, (0, kept - len(theta))) for theta in typical], near)
+    cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
+
+    marked, markers = [], []
+    for given in constraints:
+        constraint, rate = rescaler.constraint(given)
+        slots = [take(shape) for shape in _dual_shapes(constraint)]
+        args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
+        if _is_ball(constraint):  # one cone with a constant bound, which shows how far the variables can move
+            inside = cp.vec(constraint.args[0].args[0], order="F")
+            marked.append(cp.SOC(constraint.args[1] - slots[0][0], inside))
+        else:
+            marked.append(constraint.copy(args + constraint.args[len(args) :]))
+        sign = -1.0 if isinstance(constraint, Inequality | Equality | Zero | NonPos) else 1.0
+        is_inequality = isinstance(constraint, Inequality)
+        markers.append([(place, np.broadcast_to(sign * rate, slot.shape), is_inequality) for slot, place in slots])
+
+    rows = marked + links or [0 * x[0] >= -1]  # SCS needs one
+    unrecorded = replace(rescaler, atoms=[])  # a quadratic cost needs no cone
+    objective = sum(k * (unrecorded if term.is_qpwa() else rescaler).tree(term) for k, term in summands(cost))
+    problem = cp.Problem(cp.Minimize(objective + 0 * cp.sum(x)), rows)
+    discrete = problem.is_mixed_integer() or any(isinstance(form, cp.FiniteSet) for form in constraints)
+    with filtered_warnings("ignore"):
+        try:
+            data, _, inverse = problem.get_problem_data(_IntegerLayout() if discrete else "SCS")
+        except cp.SolverError as error:
+            raise InputError(
+                f"The model has a term that is not a convex cone constraint. Rewrite it. {error}"
+            ) from None
+    first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
+    columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
+    readers = [
+        [DualReader(A[:, first + at.start : first + at.stop], *how) for at, *how in marker] for marker in markers
+    ]
+    program = _program(data, A, columns, is_dense and len(columns) - m.p <= DENSE_VARIABLES)
+    program = _with_integers(program, data["param_prob"].x, columns)
+    curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
+    return Compiled(program, variables, rescaler, cost, curved, readers, float(inverse[-1]["offset"]))
+
+
+def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
+    if isinstance(constraint, Inequality | Equality):
+        return [constraint.shape]
+    return [] if isinstance(constraint, cp.FiniteSet) else [arg.shape for arg in constraint.args]
+
+
+def _is_ball(constraint: cp.Constraint) -> bool:
+    norm, bound = constraint.args[0], constraint.args[-1]
+    if not (isinstance(constraint, Inequality) and isinstance(norm, Pnorm) and not constraint.shape):
+        return False
+    return norm.p == 2 and norm.args[0].is_affine() and bound.is_constant() and bound.value < np.inf
+
+
+def _is_discrete(var: cp.Variable) -> bool:
+    return bool(var.attributes["integer"] or var.attributes["boolean"])
+
+
+def _with_integers(program: Program, stacked: cp.Variable, columns: Array) -> Program:
+    """Mark the integer entries of CVXPY's stacked variable, and hold the boolean ones between 0 and 1."""
+    if not _is_discrete(stacked):
+        return program
+    boolean, integer = (np.flatnonzero(np.isin(columns, index)) for index in (stacked.boolean_idx, stacked.integer_idx))
+    picks = sparse.eye_array(len(columns), format="csr")[boolean].toarray()
+    bounds = Program.of_rows(np.vstack([-picks, picks]), np.repeat([0.0, 1.0], len(boolean)), -np.inf, 0.0)
+    integer = np.append(boolean, integer)
+    return Program.stack([program, bounds], len(columns))._replace(integer=integer, grain=np.ones(len(integer)))
+
+
+def _twin(var: cp.Variable) -> cp.Variable:
+    twin = cp.Variable(var.shape, **var.attributes)
+    twin.save_value(np.zeros(var.shape))
+    return twin
+
+
+def _program(data: dict[str, Any], A: Matrix, columns: Array, make_dense: bool) -> Program:
+    dims, b = data["dims"], data["b"]
+    P = sparse.csr_array(data.get("P", (A.shape[1],) * 2), dtype=float)[columns][:, columns]
+    hi = np.full(len(b), np.inf)
+    hi[dims.zero : dims.zero + dims.nonneg] = 0.0
+    cones, row = [], dims.zero + dims.nonneg
+    psd = [order * (order + 1) // 2 for order in dims.psd]
+    for kind, listed in (
+        ("soc", dims.soc),
+        ("psd", psd),
+        ("exp", [3] * dims.exp),
+        ("power", [3] * len(dims.p3d)),
+    ):
+        sizes = np.array(listed, dtype=np.intp)
+        firsts, row = row + sizes.cumsum() - sizes, row + sizes.sum()
+        alpha = np.array(dims.p3d) if kind == "power" else None
+        cones += [Cones(kind, firsts[sizes == size, None] + np.arange(size), alpha) for size in np.unique(sizes)]
+    A = A[:, columns].tocsr()
+    P, A = (dense(P), dense(A)) if make_dense else (P, A)
+    program = Program(P, data["c"][columns], A, b, np.full(len(b), -np.inf), hi, np.zeros(len(b)), tuple(cones))
+    return program.without_infinities()

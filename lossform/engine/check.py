@@ -1,0 +1,92 @@
+"""Judging an answer that came from elsewhere. A solve supplies the evidence; the verdict is the certificate's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lossform.certificate.optimality import Certificate, certify
+from lossform.certificate.rows import Loss
+from lossform.certificate.witness import RowDuals, Solution
+from lossform.compiler.regulariser import Regulariser
+from lossform.data.arrays import Array, weighted_median
+from lossform.engine.problem import Problem
+from lossform.engine.report import report
+from lossform.engine.solve import solve
+from lossform.reductions.candidate import Candidate, Start
+from lossform.reductions.scaling import row_factors
+from lossform.result import Effort, Fit
+from lossform.solvers.interface import Options, Request
+from lossform.solvers.polish import polish
+
+ELASTIC = 1e-9  # the smoothing of the constraints while own variables are fitted to an answer that may break them
+
+
+@np.errstate(all="ignore")
+def check(problem: Problem, theta: Array, tol: float) -> Certificate:
+    """The best verdict that any of the evidence gives."""
+    if problem.terms.loss.needs_scale:
+        problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
+    best = solve(problem, Options(), Start(theta)).candidate.solution
+    verdicts = [certify(solution, tol) for solution in _evidence(best, theta)]
+    return min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
+
+
+@np.errstate(all="ignore")
+def evaluate(problem: Problem, theta: Array) -> Fit:
+    """The user's θ as a fit, with its residuals and objective but no claim that it minimises anything."""
+    loss = (
+        problem.terms.loss.at_scale(_median(problem, theta)) if problem.terms.loss.needs_scale else problem.terms.loss
+    )
+    declared = replace(problem.declared, loss=loss, rules=())
+    regulariser, data = Regulariser.of(declared, problem.survey), problem.survey
+    x = np.pad(data.from_user(theta), (0, len(regulariser.program.c) - len(theta)))
+    solution = Solution(
+        loss, declared.within_bounds(declared.row_loss), regulariser, theta, x, 0 * regulariser.program.b
+    )
+    unidentified = data.shape.unidentified(regulariser.as_given.P.diagonal()[1 : len(theta)] > 0)
+    fit = report(Candidate(solution, Effort(), unidentified), certify(solution, Options().tol), "estimate")
+    objective = np.nan if fit.variables else fit.objective  # the user's own variables have no values here
+    return replace(fit, objective=objective, violation=0.0, variables={})
+
+
+def _median(problem: Problem, theta: Array) -> float:
+    rows = problem.rows
+    sizes = np.abs(np.asarray(rows.rowwise(lambda block: block.residuals(theta))))
+    return weighted_median(sizes, None if rows.w is None else np.asarray(rows.rowwise(lambda block: block.weights)))
+
+
+def _evidence(best: Solution, theta: Array) -> Iterator[Solution]:
+    """The optimum's duals for the rows that it lists, or for all; with its own variables, or ones refitted to θ."""
+    regulariser, data = best.regulariser, best.regulariser.data
+    x = np.append(data.from_user(theta), best.x[len(theta) :])
+    points = [x, _completed(best, x)] if len(x) > len(theta) else [x]
+    duals = [best.row_duals] if data.rows.lazy else [best.row_duals, _listed(best)]
+    for point in points:
+        point = regulariser.with_norms(point)
+        point[0] = best.x[0]  # the certificate takes this intercept only if it is the answer's, to rounding
+        yield from (best._replace(theta=theta, x=point, row_duals=rows) for rows in duals)
+
+
+def _listed(solution: Solution) -> RowDuals:
+    rows, given, theta = solution.regulariser.data.rows, solution.row_duals, solution.x[: solution.regulariser.d]
+    loss = Loss.at(solution.row_loss, rows, theta)
+    of_loss = rows.rowwise(lambda block: loss.slopes(block.w, block.residuals(theta)))
+    of_maximum, of_bounds = np.zeros(rows.n), np.zeros((len(solution.row_loss.bounds), rows.n))
+    if len(given.rows):
+        of_loss[given.rows], of_maximum[given.rows] = given.of_loss, given.of_maximum
+        of_bounds[:, given.rows] = given.of_bounds
+    return RowDuals(np.arange(rows.n), of_loss, of_maximum, of_bounds)
+
+
+def _completed(best: Solution, x: Array) -> Array:
+    """x with the regulariser's own variables at their least cost for this θ."""
+    given, d = best.regulariser.program.centred(x), best.regulariser.d
+    program = given._replace(P=given.P[d:, d:], c=given.c[d:], A=given.A[:, d:])
+    factors = row_factors(program, 1.0)
+    unit = np.abs(x[d:]).max() or np.abs(program.b * factors).max() or 1.0
+    dual_unit = np.abs(best.duals / factors).max() or 1.0
+    program = program.with_rows_scaled(factors).in_units(unit, dual_unit)
+    request = Request.of(program._replace(smoothing=program.smoothing + ELASTIC), Options())
+    step = polish(request, np.zeros(len(x) - d), best.duals / factors / dual_unit, 1.0).z
+    return x if step is None else np.append(x[:d], x[d:] + unit * step)

@@ -1,0 +1,98 @@
+"""The way back: from a point of the loop to a solution that the certificate can judge."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lossform.certificate.rows import Loss
+from lossform.certificate.witness import RowDuals, Solution
+from lossform.data.arrays import Array
+from lossform.data.rows import Block
+from lossform.reductions.rows.iterate import Iterate
+from lossform.reductions.rows.working_set import PART, Duals, Point, WorkingSet, cusp_part, first_bound, first_maximum
+from lossform.reductions.snapping import Snapper
+from lossform.terms.program import Program
+from lossform.terms.row_loss import RowLoss
+
+DUAL_NOISE = 1e-10  # of the typical dual: a thousand times the polish's error
+OFFSET_ROUNDING = 1e-5  # so that the snapper moves the intercept by 1e-12 of its offset at most
+
+
+class Proposal(NamedTuple):
+    """The iterate's own point, or the point that its subproblem leads to."""
+
+    iterate: Iterate
+    point: Point
+    is_finished: bool = True  # False if the loop gave up, or an integer search was cut short
+    hessian: Array | None = None  # that quasi-Newton steps have learnt
+    row_loss: RowLoss | None = None  # the one to claim, if the iterate's only stood for it
+
+    @classmethod
+    def at(cls, iterate: Iterate, is_finished: bool = True) -> "Proposal":
+        return cls(iterate, iterate.point, is_finished)
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.point is self.iterate.point
+
+    def solutions(self) -> Iterator[Solution]:
+        """A dual that should be 0 comes out as noise, which no other term may outweigh. So first try with each
+        negligible dual at 0; then, since weak terms can be real, as they are."""
+        iterate, duals = self.iterate, self.point.duals
+        u = np.append(duals.regulariser, duals.rows)
+        cleaned = without_noise(iterate.subproblem.program, u, max(iterate.model.slope, np.abs(u).max(initial=0.0)))
+        yield self._solution(iterate.subproblem.split(cleaned))
+        if (cleaned != u).any():
+            yield self._solution(duals)
+
+    def _solution(self, duals: Duals) -> Solution:
+        problem, x = self.iterate.problem, self.point.x
+        regulariser, kept = problem.regulariser, self.iterate.subproblem.working_set
+        u = duals.regulariser * problem.scaling.row_factors * problem.survey.rows.weight
+        user = problem.survey.to_user(x)
+        if regulariser.compiled and problem.survey.origin.any():  # put the intercept on a bound that the offsets hid
+            sizes = np.zeros(len(x))
+            sizes[0] = OFFSET_ROUNDING * abs(user[0] - x[0])
+            Snapper(regulariser.as_given, 1).snap(user, u != 0, sizes)
+        rows = RowDuals() if kept is None else self._row_duals(kept, duals.rows * problem.survey.rows.weight)
+        return Solution(
+            problem.loss,
+            self.row_loss or problem.row_loss,
+            regulariser,
+            user[: regulariser.d],
+            x,
+            u,
+            rows,
+            problem.median,
+        )
+
+    def _row_duals(self, kept: WorkingSet, u: Array) -> RowDuals:
+        """Each row's dual is the sum over its parts: the subproblem's dual if the part was kept, else its slope."""
+        iterate, loss, parts = self.iterate, self.iterate.problem.row_loss, kept.parts
+        index, first, place = np.unique(kept.keys % PART, return_index=True, return_inverse=True)
+        r, w = kept.r[first], kept.w[first]
+        if not self.is_evaluated:
+            r = Block(kept.X, kept.r, None, 0).residuals(self.point.x[: len(iterate.theta)] - iterate.theta)[first]
+
+        def of_part(part: int, values: Array, default: Array) -> Array:
+            default[place[parts == part]] = values[parts == part]
+            return default
+
+        total = w * loss.linear + sum(of_part(part, u, w * plq.slope(r)) for part, plq in enumerate(loss.plqs))
+        if loss.curves:
+            total += w * loss.smoothed_curves(r, iterate.scale.margin, bridge=not iterate.rule.cusps).slope
+            total += of_part(cusp_part(loss), u - kept.u, np.zeros(len(r)))
+        if loss.smooth_maxima:
+            theta = self.point.x[: len(iterate.theta)]
+            maxima = RowLoss(smooth_maxima=loss.smooth_maxima)
+            total += Loss.at(maxima, iterate.problem.survey.rows, theta).slopes(w, r)
+        bounds = [of_part(part, u, np.zeros(len(r))) for part in range(first_bound(loss), first_maximum(loss))]
+        sides = np.bincount(place, np.where(parts >= first_maximum(loss), u * kept.gain / kept.w, 0.0), len(r))
+        return RowDuals(index, total, sides, np.reshape(bounds, (len(bounds), len(r))))
+
+
+def without_noise(program: Program, u: Array, typical: float) -> Array:
+    """With 0 for each dual, or each cone's duals, that is negligible beside the typical one and beside its own box."""
+    noise = DUAL_NOISE * np.minimum(program.hi - program.lo, typical)
+    return np.where((program.by_cone(np.abs(u)) <= noise) & (program.lo <= 0) & (program.hi >= 0), 0.0, u)

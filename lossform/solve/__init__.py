@@ -1,1 +1,0 @@
-"""The reduction loop, the certificate and the backends."""

@@ -1,0 +1,155 @@
+"""Mehrotra's interior-point method on the boxes of the duals.
+
+Each finite end of a box has a slack, s = u − lo or hi − u, and a multiplier λ. The method follows s·λ = μ down to 0 on
+
+    Pz + c = Aᵀu,   b − Az − smoothing·u + λ_lo − λ_hi = 0.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lossform.data.arrays import TINY, Array
+from lossform.solvers.interface import Answer, Request
+from lossform.solvers.normal import Solve, System, system_of
+from lossform.terms.program import Program
+
+MOST_ITERATIONS = 200
+SETTLING = 10  # iterations, during which a long step says nothing about boundedness
+DIVERGED = 1e12
+DAMPING = 1e-11  # of the variables, so that one which no row holds stays put
+EQUATION_SMOOTHING = 1e-9  # an equation has no barrier to give it a finite weight
+INSET = 0.002  # of its box, by which a starting dual stays inside
+RESIDUAL_RANGE = (1e-6, 3.0)  # in the starting μ, so that neither zeros nor outliers set it
+
+
+class Ends(NamedTuple):
+    """The rows with a finite lower end, and those with a finite upper one. Their slacks are stacked in that order."""
+
+    lower: Any
+    upper: Any
+    split: int
+
+    @classmethod
+    def of(cls, program: Program) -> "Ends":
+        has_width = program.hi > program.lo
+        lower, upper = (np.flatnonzero(np.isfinite(end) & has_width) for end in (program.lo, program.hi))
+        return cls(_as_slice(lower), _as_slice(upper), len(lower))
+
+    def signed(self, values: Array) -> Array:
+        """The change in the slacks, from that in the duals."""
+        return np.concatenate([values[self.lower], -values[self.upper]])
+
+    def added(self, total: Array, values: Array, upper_sign: float) -> Array:
+        """Each row's total, plus the value at its lower end, plus or minus that at its upper end."""
+        total = total.copy()
+        total[self.lower] += values[: self.split]
+        if upper_sign > 0:
+            total[self.upper] += values[self.split :]
+        else:
+            total[self.upper] -= values[self.split :]
+        return total
+
+
+class Direction(NamedTuple):
+    dz: Array
+    along: Array  # A·dz
+    du: Array
+    ds: Array
+    dlam: Array
+    primal: float  # the longest step that keeps λ positive
+    dual: float  # and s
+
+
+class Point:
+    """The iterate, which `advance` moves. r is b − Az − smoothing·u."""
+
+    def __init__(self, program: Program, system: System) -> None:
+        self.program, self.system, self.ends = program, system, Ends.of(program)
+        width = program.hi - program.lo
+        inset = np.minimum(width / 2, 1 / max(np.count_nonzero(np.isinf(width)), 1))
+        self.z, self.u = np.zeros(len(program.c)), _first_duals(program, system, inset)
+        self.r = program.b - program.smoothing * self.u
+        self.s = np.concatenate([(self.u - program.lo)[self.ends.lower], (program.hi - self.u)[self.ends.upper]])
+        room = np.minimum(inset, np.minimum(self.u - program.lo, program.hi - self.u))
+        mu = np.abs(program.b).clip(*RESIDUAL_RANGE) @ room / max(len(room), 1)
+        self.lam = np.maximum(-self.ends.signed(program.b), 0.0) + mu / self.s
+        is_equation = np.isinf(program.lo) & np.isinf(program.hi)
+        self.smoothing = np.where(width > 0, program.smoothing + np.where(is_equation, EQUATION_SMOOTHING, 0.0), np.inf)
+        self.is_linear = not (program.smoothing.any() or program.P.diagonal().any())
+        self.damping = np.full(len(self.z), DAMPING)
+
+    @property
+    def mu(self) -> float:
+        return float(self.s @ self.lam) / max(len(self.s), 1)
+
+    def advance(self) -> float:
+        """One predictor and corrector. Returns the share of the infeasibility that they removed."""
+        d = 1 / self.ends.added(self.smoothing, self.lam / self.s, 1)
+        solve, mu = self.system.factor(d, self.damping), self.mu
+        gradient = self.program.c if self.is_linear else self.program.c + self.program.P @ self.z
+        predictor = self._direction(solve, d, gradient, None)
+        primal, dual = min(predictor.primal, 1.0), min(predictor.dual, 1.0)
+        reached = (self.s + dual * predictor.ds) @ (self.lam + primal * predictor.dlam) / max(len(self.s), 1)
+        centring = min(reached / (mu + TINY), 1.0) ** 3
+        trust = min(3 * primal, 3 * dual, 1.0)  # the second-order term misleads if the predictor was cut short
+        step = self._direction(solve, d, gradient, (centring * mu - trust * predictor.ds * predictor.dlam) / self.s)
+
+        fraction = 0.9 + 0.099 * min(step.primal, step.dual, 1.0)  # nearer to the boundary after a long step
+        primal, dual = min(fraction * step.primal, 1.0), min(fraction * step.dual, 1.0)
+        self.z = self.z + primal * step.dz
+        self.u = self.u + dual * step.du
+        self.r -= (
+            primal * step.along if self.is_linear else primal * step.along + dual * self.program.smoothing * step.du
+        )
+        self.lam += primal * step.dlam
+        self.s += dual * step.ds
+        return min(primal, dual)
+
+    def _direction(self, solve: Solve, d: Array, gradient: Array, target: Array | None) -> Direction:
+        """Newton's step towards λ = target, or towards μ = 0."""
+        du = d * (self.r if target is None else self.ends.added(self.r, target, -1))
+        dz = solve(self.system.transposed(du + self.u) - gradient)
+        along = self.system.times(dz)
+        du -= d * along
+        ds = self.ends.signed(du)
+        s_rate = ds / self.s
+        lam_rate = -1 - s_rate if target is None else target / self.lam - 1 - s_rate
+        primal, dual = (1 / (TINY - rate.min(initial=0.0)) for rate in (lam_rate, s_rate))
+        if not self.is_linear:  # the two sides are coupled, and must move together
+            primal = dual = min(primal, dual)
+        return Direction(dz, along, du, ds, lam_rate * self.lam, primal, dual)
+
+
+def interior_point(request: Request, shrink: float) -> Answer:
+    """Run until μ and the infeasibility have both shrunk by this factor."""
+    point = Point(request.program, system_of(request.program))
+    first, infeasibility = point.mu, 1.0
+    for iteration in range(1, MOST_ITERATIONS + 1):
+        infeasibility *= 1 - point.advance()
+        length, mu = np.abs(point.z).max(), point.mu
+        if not length < (request.longest_step if iteration > SETTLING else DIVERGED):
+            return Answer(None, point.u, "solver_error" if np.isnan(length) else "unbounded", iteration)
+        if mu <= shrink * first and infeasibility <= shrink:
+            return Answer(point.z, point.u, "optimal", iteration)
+        if request.options.expired or mu > DIVERGED * first:
+            break
+    return Answer(point.z, point.u, "user_limit", iteration)
+
+
+def _first_duals(program: Program, system: System, inset: Array) -> Array:
+    """Near 0; or, if there is a linear cost, all as far across their boxes as balances it best."""
+    lo, hi = program.lo, program.hi
+    u = np.where((lo < 0) & (hi > 0), 0.0, np.where(hi > 0, lo + inset, hi - inset))
+    span = np.where(np.isfinite(hi - lo), hi - lo, 0.0)
+    if not (program.c.any() and span.any()):
+        return u
+    sweep, base = system.transposed(span), np.where(span > 0, lo, u)
+    share = sweep @ (program.c - system.transposed(base)) / (sweep @ sweep + TINY)
+    return base + span * np.clip(share, INSET, 1 - INSET)
+
+
+def _as_slice(index: Array) -> Any:
+    """A slice gathers without a copy."""
+    is_run = len(index) > 0 and index[-1] - index[0] == len(index) - 1
+    return slice(index[0], index[-1] + 1) if is_run else index

@@ -1,0 +1,62 @@
+"""lossform's own solver: it picks a method by the program's kinks. The polish finishes whatever this gives."""
+
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.solvers.interface import Answer, Request, Unsupported
+from lossform.solvers.interior_point import interior_point
+from lossform.solvers.normal import system_of
+
+SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
+FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
+WARM = 1e-4  # an error from which Newton's method alone converges
+HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
+
+MOST_GUESSES = 16
+GUESS_STEP = 0.5  # σ for a kink: its dual and its residual count alike in the guess
+PENALTY = 1e9  # holds a row on its kink
+DAMPING = 1e-12
+WILD_STEP = 100.0  # a guess that leads this far has left a direction without curvature
+
+
+def solve(request: Request) -> Answer:
+    program, options = request.program, request.options
+    if len(program.integer):
+        raise Unsupported("native")
+    start = Answer(np.zeros(len(program.c)), request.u, "optimal")
+    if program.cones or not len(request.u):
+        return start
+    kinks = np.count_nonzero(program.smoothing * np.minimum(program.hi - program.lo, 1.0) <= SHARP)
+    bends = program.P.diagonal().any() or program.smoothing.any()
+    if bends and kinks <= FEW_KINKS * len(program.c) and (answer := active_set(request)):
+        return answer
+    if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
+        return start
+    return interior_point(request, 10 * options.tol if options.rough else HANDOVER)
+
+
+def active_set(request: Request) -> Answer | None:
+    """Guess each row's piece from its dual and residual, solve for that guess, and repeat until it stands.
+
+    This takes a few steps if the objective bends in every direction. None if it does not settle.
+    """
+    program, system = request.program, system_of(request.program)
+    b, lo, hi, smoothing = program.b, program.lo, program.hi, program.smoothing
+    curvature = 1 / (smoothing + 1 / PENALTY)
+    sigma = np.where(smoothing > 0, PENALTY * curvature, GUESS_STEP)
+    damping, shrink = np.full(len(program.c), DAMPING), 1 / (1 + sigma * smoothing)
+    z: Array = np.zeros(len(program.c))
+    u, r, pieces = request.u, b, None
+    for iteration in range(MOST_GUESSES):
+        x = shrink * (u + sigma * r)
+        last, pieces = pieces, np.where(x >= hi, 1, np.where(x <= lo, -1, 0))
+        if last is not None and (pieces == last).all():
+            return Answer(z, u, "optimal", iteration)
+        v, d = x.clip(lo, hi), np.where((pieces == 0) & (hi > lo), curvature, 0.0)
+        v += d * (b - smoothing * v)
+        z = system.factor(d, damping)(system.transposed(v) - program.c)
+        if not np.abs(z).max() < WILD_STEP:
+            break
+        along = system.times(z)
+        u, r = v - d * along, b - along
+    return None
