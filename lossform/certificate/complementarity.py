@@ -47,3 +47,11 @@ def cone_errors(group: Cones, r: Array, u: Array, scale: Array, dual_scale: Arra
     polar, and r·u = 0 (Moreau)."""
     r, u = r / (scale + TINY), u / (dual_scale + TINY)
     return np.abs(polar(group, u + r) - u).max(axis=1)
+
+
+def cone_gaps(group: Cones, r: Array, u: Array) -> Array:
+    """For each cone, |u·r|, and r's distance from the cone priced by the dual.
+
+    Rounding is no excuse here: where constraints only touch, it is all that holds a huge dual in place.
+    """
+    return np.abs((u * r).sum(axis=1)) + np.abs(u * polar(group, r)).sum(axis=1)

@@ -12,7 +12,7 @@ from lossform.certificate.definition import definition_error
 from lossform.certificate.rounding import ResidualErrors, rounding
 from lossform.certificate.stationarity import Terms, componentwise, joint
 from lossform.certificate.witness import RowDuals, Solution
-from lossform.data.arrays import EPS, TINY, Array, with_ones
+from lossform.data.arrays import EPS, TINY, Array
 from lossform.data.rows import Block
 from lossform.data.survey import Centred
 from lossform.terms.row_loss import RowLoss
@@ -62,7 +62,7 @@ class Certificate:
 @np.errstate(all="ignore")
 def certify(solution: Solution, tol: float) -> Certificate:
     regulariser, data = solution.regulariser, solution.regulariser.data
-    x = _point(solution)
+    x = _point(solution, tol)
     theta, duals = x[: regulariser.d], solution.row_duals
 
     # 1. The rows, from X and y. A smooth maximum with listed duals of a sharp one is judged as that.
@@ -108,15 +108,18 @@ def certify(solution: Solution, tol: float) -> Certificate:
     )
 
 
-def _point(solution: Solution) -> Array:
+def _point(solution: Solution, tol: float) -> Array:
     """The user's θ for the centred data, then the regulariser's own variables.
 
-    Offsets cost the user's intercept digits. The solver's is taken in its place if the two agree to that rounding.
+    Offsets cost the user's intercept digits. The solver's is taken in its place if the two agree to that rounding,
+    and to √tol of y's spread.
     """
     data, theta = solution.regulariser.data, solution.theta
     x = np.append(data.from_user(theta), solution.x[len(theta) :])
     terms = abs(theta[0]) + np.abs(data.origin) @ np.append(1.0, np.abs(theta[1:]))
-    if abs(x[0] - solution.x[0]) <= rounding(len(theta) + 1) * terms:
+    if abs(x[0] - solution.x[0]) <= min(
+        rounding(len(theta) + 1) * terms, np.sqrt(tol) * data.levels.spread + EPS * abs(data.origin[0])
+    ):
         x[0] = solution.x[0]
     return x
 
@@ -143,7 +146,7 @@ def _maximum_error(form: RowLoss, duals: RowDuals, rows: row_sums.Sums) -> float
 
 def _resolution(terms: list[Terms], errors: ResidualErrors) -> float:
     """Σ|u|·δ: the change in the objective that the rounding of the responses can make."""
-    return sum(part.sizes.sum() for part in terms) * errors.gamma * errors.resolution
+    return sum(part.sizes.sum() + errors.tol * part.leeway.sum() for part in terms) * errors.gamma * errors.resolution
 
 
 def _stationarity(
@@ -158,20 +161,23 @@ def _stationarity(
     first = 0 if solution.regulariser.declared.m.has_intercept else 1
     gradient, own = (side.gradient.copy(), side.own.copy()) if side else np.zeros((2, d))
     gradient[:d] -= moment
-    terms = [Terms(with_ones(part.A[part.sizes > 0]), part.sizes[part.sizes > 0]) for part in terms]
-    data_sums = sum((part.sums() for part in terms), np.zeros(d))
-    # Stored values are rounded before their offsets come off.
-    own[1:d] += EPS * np.abs(data.origin[1:]) * data_sums[0] / tol
-    sums = own + (side.terms.sums() if side else 0.0)
-    sums[:d] += data_sums
-    error = componentwise(gradient, sums)[first:].max()
+    sums = np.array([own, own]) + (side.terms.sums() if side else 0.0)
+    # More terms only lower an error, so on wide data X's are added up just for the columns that still need them.
+    needed = slice(None) if is_joint else np.flatnonzero(np.abs(gradient[1:d]) > tol / 100 * sums[1, 1:d])
+    terms, data_sums = [part.with_intercept(needed) for part in terms], np.zeros((2, d))
+    data_sums[:, np.append(0, np.arange(1, d)[needed])] = sum(part.sums() for part in terms)
+    sums[:, :d] += data_sums
+    sizes, leeway = sums
+    stored = EPS * np.abs(np.append(0.0, data.origin[1:])) * data_sums[0, 0]  # X is rounded before its offsets come off
+    leeway[:d] += stored / tol
+    error = float(componentwise(gradient, leeway)[first:].max())
     if not is_joint or not error <= 1:
-        return float(error)
+        return error
     terms += [side.terms._replace(A=side.terms.A[:, :d])] if side else []
-    count = sum(np.count_nonzero(part.sizes) for part in terms)
-    own = own[:d] + rounding(count + 1) * sums[:d] / tol  # the rounding of the gradient itself
+    count = sum(int(np.count_nonzero(part.sizes)) for part in terms)
+    own = own[:d] + (rounding(count + 1) * sizes[:d] + stored + EPS**2 * leeway[:d]) / tol  # the rounding of g itself
     own[:first] = 0.0
-    return max(float(error), joint(gradient[:d], terms, own))
+    return max(error, joint(gradient[:d], terms, own))
 
 
 def _or_infinite(error: float) -> float:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossform.certificate.complementarity import cone_errors, duality_gaps, subgradient_errors
+from lossform.certificate.complementarity import cone_errors, cone_gaps, duality_gaps, subgradient_errors
 from lossform.certificate.rounding import row_rounding
 from lossform.certificate.stationarity import Terms
 from lossform.compiler.regulariser import Regulariser
@@ -29,10 +29,15 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
     delta = row_rounding(program.A) * scale
     violation = ((infeasibility(program, r) - delta) / (scale + TINY)).max(initial=0.0)
 
+    if regulariser.compiled:
+        violation = max(violation, regulariser.compiled.violation(x))
+    if not (u.any() or regulariser.may_fall or regulariser.value(x)):  # a cost at its least needs no duals to show it
+        return Sums(0 * x, 0 * x, Terms(program.A, u, u), 0.0, 0.0, violation)
+
     wrong = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
     duality_gap = duality_gaps(program.slopes(r), u, wrong * scale).sum() if wrong.any() else 0.0
     subgradient = wrong.max(initial=0.0)
-    own = np.abs(program.c) + abs(program.P) @ np.abs(x)
+    own, least = np.abs(program.c) + abs(program.P) @ np.abs(x), 0 * u
     if program.cones:
         sizes = program.by_cone(np.abs(u))
         sizes = np.maximum(sizes, _least_cone_duals(program, sizes, scale, tol))
@@ -40,12 +45,13 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
         in_cones = max(cone_errors(g, r[g.rows], u[g.rows], scale[g.rows], sizes[g.rows]).max() for g in program.cones)
         # A power's cone compares its argument with the scale that was chosen for it, which magnifies its errors.
         subgradient = max(subgradient, max(in_cones, EPS) * regulariser.magnification(x))
+        duality_gap += sum(cone_gaps(g, r[g.rows], u[g.rows]).sum() for g in program.cones)
+        least = np.where(program.in_cone(), np.sqrt(tol) * program.by_cone(np.abs(u)), 0.0)
         u = _aligned(program, r, u, np.sqrt(tol) * scale)
     if regulariser.compiled:
-        violation = max(violation, regulariser.compiled.violation(x))
         duality_gap += regulariser.compiled.understatement(x)
     gradient = program.P @ x + program.c - u @ program.A
-    return Sums(gradient, own, Terms(program.A, np.abs(u)), subgradient, duality_gap, violation)
+    return Sums(gradient, own, Terms(program.A, np.abs(u), np.abs(u) + least), subgradient, duality_gap, violation)
 
 
 def _aligned(program: Program, r: Array, u: Array, least: Array) -> Array:

@@ -30,6 +30,7 @@ class ResidualErrors(NamedTuple):
     resolution: float  # a response of 0 is known as well as the smallest ones beside it
     cancellation: float  # the share of the rounding of x·θ that is allowed for
     median: float  # of |r|
+    is_exact: bool  # whether that is only rounding
     tol: float
     is_sampled: bool  # whether the sizes of the gradient's terms come from the pilot sample
 
@@ -39,16 +40,27 @@ class ResidualErrors(NamedTuple):
         typical residual or, for an exact fit, up to tol of y's spread."""
         block, gamma = data.pilot.whole, row_rounding(data.pilot.whole.X)
         median = _median(np.abs(block.residuals(theta)))
-        typical = gamma * _median(abs(block.X) @ np.abs(theta[1:]) + abs(theta[0]))
+        typical = gamma * _median(_fitted_terms(block, theta))
         allowed = np.sqrt(tol) * median + tol * data.levels.spread + gamma * abs(data.levels.middle)
-        return cls(theta, gamma, data.levels.fine, min(allowed / (typical + TINY), 1.0), median, tol, is_sampled)
+        is_exact = median <= typical + gamma * data.levels.fine
+        return cls(
+            theta, gamma, data.levels.fine, min(allowed / (typical + TINY), 1.0), median, is_exact, tol, is_sampled
+        )
 
     def at(self, block: Block) -> tuple[Array, Array]:
         """Each residual's rounding error δ, and its scale: the size of its terms, or the median residual if less."""
-        fitted = abs(block.X) @ np.abs(self.theta[1:]) + abs(self.theta[0])
+        fitted = _fitted_terms(block, self.theta)
         given = np.abs(block.y) + self.resolution
         delta = self.gamma * (given + self.cancellation * fitted)
         return delta, np.minimum(given + fitted, self.median + delta)
+
+
+def _fitted_terms(block: Block, theta: Array) -> Array:
+    """|θ₀| + |x|·|coef|"""
+    X, coef = block.X, theta[1:]
+    if isinstance(X, np.ndarray) and np.count_nonzero(coef) < len(coef) / 4:  # a sparse fit needs few of the columns
+        X, coef = X[:, coef != 0], coef[coef != 0]
+    return abs(X) @ np.abs(coef) + abs(theta[0])
 
 
 def _median(values: Array) -> float:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lossform.certificate.complementarity import duality_gaps, subgradient_errors
+from lossform.certificate.complementarity import BESIDE, Slopes, duality_gaps, subgradient_errors
 from lossform.certificate.rounding import ResidualErrors
 from lossform.certificate.stationarity import Terms
 from lossform.certificate.witness import RowDuals
@@ -71,15 +71,16 @@ def sampled_terms(sample: Rows, loss: Loss, errors: ResidualErrors, tol: float) 
     block = sample.whole
     count = 1.0 if sample.count is None else sample.count
     w, r, (delta, _) = block.weights / count, block.residuals(errors.theta), errors.at(block)
-    sizes = _least_slopes(loss, w, r, delta)
+    leeway = sizes = np.abs(_least_slopes(loss, w, r, delta))
     if loss.form.smooth_maxima or not loss.form.is_piecewise_linear:
         smooth = loss._replace(form=loss.form.smooth_part + RowLoss(smooth_maxima=loss.form.smooth_maxima))
-        sizes += (smooth.slopes(w, r + delta) - smooth.slopes(w, r - delta)) / tol
-    return Terms(block.X, count * sizes)
+        leeway = sizes + (smooth.slopes(w, r + delta) - smooth.slopes(w, r - delta)) / tol
+    return Terms(block.X, count * sizes, count * leeway)
 
 
 def _least_slopes(loss: Loss, w: Any, r: Array, delta: Array) -> Array:
-    return np.maximum(np.maximum(loss.slopes(w, r - delta), -loss.slopes(w, r + delta)), 0.0)
+    """The subgradients nearest to 0, within the rounding of the residuals."""
+    return np.clip(0.0, loss.slopes(w, r - delta), loss.slopes(w, r + delta))
 
 
 def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array | None, block: Block) -> Sums:
@@ -89,13 +90,15 @@ def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array |
         r = np.where(block.w > 0, r, 0 * r)  # an absent row counts for nothing, but its NaN still shows
     u = loss.slopes(block.w, r)
     value = _value(form, block, r, u)
+    if errors.is_exact:  # then the slopes are only rounding, which would hide a weak penalty
+        u = _least_slopes(loss, block.w, r, errors.at(block)[0])
     terms = []
     if form.smooth_maxima:
         leading = np.argsort(-np.abs(u))[:LARGEST_TERMS]
         spread = np.abs(
             loss.slopes(block.weights[leading], r[leading] + errors.at(block.take(leading))[0]) - u[leading]
         )
-        terms.append(Terms(block.X[leading], np.abs(u[leading]) + spread / errors.tol))
+        terms.append(Terms(block.X[leading], np.abs(u[leading]), np.abs(u[leading]) + spread / errors.tol))
 
     here = slice(*duals.rows.searchsorted([block.start, block.start + len(r)]))
     index = duals.rows[here] - block.start
@@ -112,14 +115,12 @@ def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array |
         least_held = listed.weigh(np.sign(held) * r[index] + delta)[held != 0].min(initial=np.inf)
         u[index] = given + listed.weigh(held)
         # A sample stands for the slope of every row, so only what a dual has beyond that is added.
-        sampled = _least_slopes(loss, listed.w, r[index], delta) if errors.is_sampled else 0.0
-        terms.append(Terms(listed.X, np.maximum(np.abs(given) + np.abs(listed.weigh(held)) - sampled, 0.0)))
+        sampled = np.abs(_least_slopes(loss, listed.w, r[index], delta)) if errors.is_sampled else 0.0
+        sizes = np.maximum(np.abs(given) + np.abs(listed.weigh(held)) - sampled, 0.0)
+        room = _room(slopes, r[index], given, delta, errors.tol) if errors.is_sampled and form.has_kinks else 0.0
+        terms.append(Terms(listed.X, sizes, sizes + room))
 
-    top = largest = 0.0
-    if form.maximum:
-        sizes = np.abs(block.weigh(r))
-        top, worst = sizes.max(), block.take(leading := np.flatnonzero(sizes >= sizes.max() / 2))
-        largest = (sizes[leading] - worst.weigh(errors.at(worst)[0])).max(initial=0.0)
+    top, largest = _maximum(block, r, errors) if form.maximum else (0.0, 0.0)
     violation = max((_violation(block, side * (r - at), errors) for side, at in form.bounds), default=0.0)
     outside = np.zeros(2)
     if loss.medians:
@@ -130,12 +131,30 @@ def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array |
     return Sums(value, block.moment(u), largest, least_held, top, subgradient, duality_gap, violation, outside, terms)
 
 
+def _room(slopes: Slopes, r: Array, u: Array, delta: Array, tol: float) -> Array:
+    """How far each dual can move either way and stay valid, over tol; on a kink, no more than the kink is high."""
+    low, high = slopes(r - delta - BESIDE), slopes(r + delta + BESIDE)
+    room = np.minimum(np.minimum(u - low, high - u) / tol, high - low)
+    return np.where(np.isfinite(room), np.maximum(room, 0.0), 0.0)
+
+
 def _value(form: RowLoss, block: Block, r: Array, u: Array) -> float:
     """Σ w·ρ(r). For one piecewise linear-quadratic term, that is Σ u·(r − knot − ½·smoothing·u/w)."""
     if block.w is None and len(form.plqs) == 1 and form == RowLoss(form.plqs):
         (plq,) = form.plqs
         return float(u @ plq.distance(r) - (0.0 if plq.is_kink else plq.smoothing / 2 * (u @ u)))
-    return float(block.weigh(form.values(r)).sum())
+    return float(block.weigh(form.values(r)).sum()) if form.plqs or form.curves or form.linear or form.constant else 0.0
+
+
+def _maximum(block: Block, r: Array, errors: ResidualErrors) -> tuple[float, float]:
+    """max|wr|, and the same with each residual less its rounding."""
+    sizes = np.abs(block.weigh(r))
+
+    def at_least(index: Array) -> float:
+        rows = block.take(index)
+        return float((sizes[index] - rows.weigh(errors.at(rows)[0])).max())
+
+    return float(sizes.max()), at_least(np.flatnonzero(~(sizes < at_least(sizes.argmax(keepdims=True)))))
 
 
 def _violation(block: Block, excess: Array, errors: ResidualErrors) -> float:

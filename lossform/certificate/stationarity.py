@@ -6,18 +6,27 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, row_max, scale_rows
+from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, row_max, scale_rows, with_ones
 
 
 class Terms(NamedTuple):
-    """Rows aₖ, and the size of the dual that multiplies each."""
+    """Rows aₖ, and the dual that multiplies each."""
 
     A: Matrix
-    sizes: Array
+    sizes: Array  # |uₖ|
+    leeway: Array  # what a change in uₖ is measured against: that size, and its rounding error over tol
+
+    def with_intercept(self, columns: Array | slice) -> "Terms":
+        """For rows of X: those that count, in these columns and a column of ones."""
+        live = self.leeway > 0
+        X = self.A if isinstance(columns, slice) else self.A[:, columns]
+        X = X if live.all() else X[live]
+        A = sparse.hstack([np.ones((X.shape[0], 1)), X], format="csr") if sparse.issparse(X) else with_ones(X)
+        return Terms(A, self.sizes[live], self.leeway[live])
 
     def sums(self) -> Array:
-        """Σₖ |uₖ·aₖⱼ| for each variable j."""
-        return self.sizes @ abs(self.A)
+        """Σₖ |uₖ·aₖⱼ| for each variable j; and on a second line, the same with the leeway for |uₖ|."""
+        return np.array([self.sizes, self.leeway]) @ abs(self.A)
 
 
 def componentwise(gradient: Array, term_sizes: Array) -> Array:
@@ -32,8 +41,8 @@ def joint(gradient: Array, terms: list[Terms], own: Array) -> float:
     It sees what offsets and near dependence hide. `own` holds the terms that belong to one coefficient alone.
     """
     live = own > 0  # a coefficient without terms has no gradient
-    blocks = [scale_rows(part.A[part.sizes > 0], part.sizes[part.sizes > 0])[:, live] for part in terms]
-    count = max(sum(block.shape[0] for block in blocks), 1)
+    blocks = [scale_rows(part.A, part.leeway)[:, live] for part in terms]
+    count = max(sum(int(np.count_nonzero(part.leeway)) for part in terms), 1)
     if not gradient[live].any():
         return 0.0
     return _least_norm(blocks, own[live], gradient[live]) / np.sqrt(count)

@@ -16,6 +16,7 @@ from lossform.terms.program import Program
 from lossform.terms.trees import uses
 
 NEGLIGIBLE = 1e-3  # of the largest argument of a power: a smaller one is resolved as finely as one of this size
+SHARES = 100.0 ** -np.arange(8)  # down to where a coefficient's effect is lost in the rounding of y
 COMPILED_NUMBERS = 50  # that CVXPY and a solver hold for each entry of X; a row costs as much as eight entries
 
 
@@ -122,6 +123,17 @@ class Regulariser:
     def has_powers(self) -> bool:
         """Whether some cones stand for powers, and so suit only points of the size that they were scaled for."""
         return self.compiled is not None and bool(self.compiled.rescaler.atoms)
+
+    def affordable_share(self, coef_sizes: Array, gain: float) -> float:
+        """The largest share t at which the compiled cost of t·coef_sizes is below t·gain; 1 if there is none."""
+        assert self.compiled is not None
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], len(coef_sizes))
+        x = np.zeros(len(self.compiled.program.c))
+        x[1 : self.d] = signs * coef_sizes
+        if self.compiled.cost.is_affine() or not gain:
+            return 1.0
+        least = self.compiled.value(0 * x)
+        return next((t for t in SHARES if not self.compiled.value(t * x) - least > t * gain * len(signs)), 1.0)
 
     def magnification(self, x: Array) -> float:
         """How many times larger an error in the cones is, as a share of the powers' values at x."""

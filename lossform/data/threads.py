@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 NARROW = 400  # columns
 MOST_THREADS = 4  # beyond this, the interpreter lock is the limit
 
-_threads = ContextVar("threads", default=1)
+_helpers: ContextVar[tuple[ThreadPoolExecutor, int] | None] = ContextVar("helpers", default=None)  # and how many
 _limiting = Lock()  # held by the one fit that has changed BLAS's limit
 
 
@@ -33,30 +33,29 @@ def own_threads(columns: int) -> Iterator[None]:
         yield
         return
     allowed = max((library.num_threads for library in _blas().lib_controllers), default=1)
-    token = _threads.set(min(allowed, MOST_THREADS))
+    count = min(allowed, MOST_THREADS) - 1
+    pool = ThreadPoolExecutor(max(count, 1))  # it starts no thread until it is given work
+    token = _helpers.set((pool, count))
     try:
-        with _blas().limit(limits=1):
+        with _blas().limit(limits=1), pool:
             yield
     finally:
-        _threads.reset(token)
+        _helpers.reset(token)
         _limiting.release()
 
 
 def in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """[work(item) for item in items], whatever the number of threads."""
-    count, results, todo = min(_threads.get(), len(items) // 2), [None] * len(items), iter(enumerate(items))
+    pool, most = _helpers.get() or (None, 0)
+    results, todo = [None] * len(items), iter(enumerate(items))
 
     @np.errstate(all="ignore")
     def drain() -> None:
         for i, item in todo:
             results[i] = work(item)
 
-    if count < 2:
-        drain()
-        return results
-    with ThreadPoolExecutor(count - 1) as pool:
-        helpers = [pool.submit(drain) for _ in range(count - 1)]
-        drain()
-        for helper in helpers:
-            helper.result()
+    helpers = [pool.submit(drain) for _ in range(min(most, len(items) // 2 - 1))] if pool else []
+    drain()
+    for helper in helpers:
+        helper.result()
     return results

@@ -8,10 +8,10 @@ from lossform.data.arrays import Array, require_memory
 from lossform.data.survey import Survey
 from lossform.reductions.candidate import Candidate, Hessian, Start
 from lossform.reductions.rows.fixed_point import fixed_point
-from lossform.reductions.rows.lifting import lifted
+from lossform.reductions.rows.lifting import can_lift, lifted
 from lossform.reductions.rows.minimise import first_guess, minimise
 from lossform.reductions.rows.proposal import Proposal
-from lossform.reductions.rows.scaled import ScaledProblem, standardise
+from lossform.reductions.rows.scaled import DRIFT, ROUNDING, ScaledProblem, standardise
 from lossform.result import Effort
 from lossform.solvers.interface import Options
 from lossform.terms.declaration import Declaration
@@ -35,35 +35,46 @@ def dense_candidates(
     loss = declared.row_loss
     compile_loss = loss is None or (loss.is_curved and not (options.reduce or options.is_native))
     problem = standardise(declared, survey, options, effort, compile_loss)
-    for _ in range(MOST_RESCALINGS):
+    for count in range(MOST_RESCALINGS):
         near = yield from _candidates(problem, start)
         if options.expired or len(problem.scaling.program.integer):
             return
-        if near is None:
+        if near is None or (count and problem.regulariser.magnification(near) <= MISSCALED):
             break
         cap, start = HEADROOM * np.abs(near[1 : declared.m.p + 1]), None
         problem = standardise(declared, survey, options, effort, compile_loss, cap, near)
-    if last_resort := lifted(problem):
-        yield from _candidates(last_resort, None)
+    if can_lift(problem):
+        yield from _candidates(lifted(problem), None)
 
 
 def _candidates(problem: ScaledProblem, start: Start | None) -> Generator[Candidate, None, Array | None]:
-    """Returns the point to scale the powers for, if they were scaled for one of another size."""
+    """Returns the point to scale any powers for. It stops early if they were scaled for one of another size."""
     regulariser, point = problem.regulariser, first_guess(problem, start and start.theta)
     if regulariser.declared.loss.needs_scale:
         proposals = fixed_point(problem, point)
     else:
         proposals = minimise(problem, point, start is not None, _usable_hessian(problem, start))
     held = regulariser.as_given.P.diagonal()[1 : regulariser.d] > 0
-    unidentified = problem.survey.shape.unidentified(held)
+    unidentified, near = problem.survey.shape.unidentified(held), None
     for proposal in proposals:
+        if _has_drifted(proposal) and can_lift(problem) and not problem.options.expired:
+            break  # lifted steps pay for their drift
         for solution in proposal.solutions():
             yield Candidate(solution, problem.effort, unidentified, proposal.is_finished, _hessian(proposal))
         if regulariser.has_powers and problem.scaling.links is None:
             near = regulariser.raised(proposal.point.x, NOISE * problem.scaling.sizes[1 : regulariser.d])
             if regulariser.magnification(near) > MISSCALED:
-                return near
-    return None
+                break
+    return near
+
+
+def _has_drifted(proposal: Proposal) -> bool:
+    """Whether it lies so far along what the data cannot see that its rounding blurs the user's residuals."""
+    problem, scale = proposal.iterate.problem, proposal.iterate.scale
+    if not problem.survey.shape.null.size:
+        return False
+    size = problem.column_scales @ np.abs(proposal.point.x[: problem.regulariser.d])
+    return size > DRIFT * (scale.spread + scale.median) and ROUNDING * size > problem.options.tol * scale.median
 
 
 def _hessian(proposal: Proposal) -> Hessian | None:

@@ -1,6 +1,9 @@
 """Accelerated proximal gradient steps (Beck and Teboulle, 2009): a cheap way to a rough sparse fit of a smooth loss."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +17,8 @@ POWER_STEPS, POWER_MARGIN = 12, 1.1  # the power method approaches its eigenvalu
 CANCELLED = 1e-12  # of a column's mean square, below which its variance is only rounding
 
 
-class Separable(NamedTuple):
+@dataclass(frozen=True)
+class Separable:
     """Penalties and bounds that act on each column, or group of columns, by itself."""
 
     m: Symbols
@@ -26,10 +30,15 @@ class Separable(NamedTuple):
         penalties = tuple((k, term.on_columns(self.m, columns)) for k, term in self.penalties)
         return Separable(m, penalties, [(sign, end[columns]) for sign, end in self.ends])
 
+    @cached_property
+    def _shrinkages(self) -> list[tuple[float, Callable[[Array], Array]]]:
+        ordered = sorted(self.penalties, key=lambda part: part[1].by_groups)  # their composition is exact in this order
+        return [(k, term.shrinkage(self.m)) for k, term in ordered]
+
     def shrunk(self, values: Array) -> Array:
         """The proximal map of the penalties' norms."""
-        for k, term in sorted(self.penalties, key=lambda part: part[1].by_groups):  # exact in this order
-            values = k * term.shrunk(self.m, values / k)
+        for k, shrink in self._shrinkages:
+            values = k * shrink(values / k)
         return values
 
 

@@ -1,12 +1,13 @@
 """Penalties on the coefficients. Each one's CVXPY expression is its definition."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cvxpy as cp
 import numpy as np
 
-from lossform.data.arrays import Array, identity
+from lossform.data.arrays import TINY, Array, identity
 from lossform.data.labels import column_numbers, in_column_order, per_coefficient
 from lossform.data.numbers import as_numbers, present_value, require_number
 from lossform.errors import InputError
@@ -18,10 +19,10 @@ from lossform.terms.term import Own, Sum, Term, keep_own_numbers, require_functi
 class Penalty(Term):
     """The base of all penalties. A subclass defines `__call__`; the other methods make it faster."""
 
-    fast_forms = ("program", "on_columns", "shrunk", "ridge", "sparse", "by_groups")
+    fast_forms = ("program", "on_columns", "shrinkage", "ridge", "sparse", "by_groups")
 
     sparse = False  # whether it can hold a coefficient at 0
-    by_groups = False  # whether `shrunk` couples columns
+    by_groups = False  # whether `shrinkage` couples columns
 
     def program(self, m: Symbols) -> Program | None:
         """The penalty in standard form, over (intercept, coef). None leaves that to CVXPY."""
@@ -31,9 +32,9 @@ class Penalty(Term):
         """The penalty of these coefficients when the others are 0; None if it couples them."""
         return None
 
-    def shrunk(self, m: Symbols, values: Array) -> Array:
+    def shrinkage(self, m: Symbols) -> Callable[[Array], Array]:
         """The proximal map of the penalty's norms: what they leave of a gradient at coefficients of 0."""
-        return values
+        return lambda values: values
 
     def ridge(self, m: Symbols) -> Array | None:
         """α, if the penalty is ½Σαⱼ·coefⱼ²."""
@@ -116,9 +117,9 @@ class Lasso(_Separable):
     def on_columns(self, m: Symbols, columns: Array) -> Penalty:
         return Lasso(self._alphas(m)[columns])
 
-    def shrunk(self, m: Symbols, values: Array) -> Array:
+    def shrinkage(self, m: Symbols) -> Callable[[Array], Array]:
         alphas = self._alphas(m)
-        return values - values.clip(-alphas, alphas)
+        return lambda values: values - values.clip(-alphas, alphas)
 
 
 @dataclass(frozen=True)
@@ -197,9 +198,15 @@ class GroupLasso(_OneAlpha):
         groups = (place[group] for group in members)
         return GroupLasso(self._alpha, [group[group >= 0] for group in groups if group.max() >= 0])
 
-    def shrunk(self, m: Symbols, values: Array) -> Array:
-        left, alpha = values.copy(), self._alpha
-        for group in self._members(m):
-            norm = np.sqrt(values[group] @ values[group])
-            left[group] *= 1 - alpha / norm if norm > alpha else 0.0
-        return left
+    def shrinkage(self, m: Symbols) -> Callable[[Array], Array]:
+        members, alpha = self._members(m), self._alpha
+        group_of = np.full(m.p, len(members))  # the last stands for no group
+        for number, group in enumerate(members):
+            group_of[group] = number
+
+        def shrunk(values: Array) -> Array:
+            norms = np.sqrt(np.bincount(group_of, values**2, len(members) + 1))
+            factors = np.maximum(1 - alpha / (norms + TINY), 0.0)
+            return values * np.append(factors[:-1], 1.0)[group_of]
+
+        return shrunk

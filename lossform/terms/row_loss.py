@@ -58,7 +58,7 @@ class PLQ(NamedTuple):
             return 0.0
         if not self.breaks:
             return 1 / self.smoothing
-        return np.where((slope > self.lo) & (slope < self.hi), 1 / self.smoothing, 0.0)
+        return ((slope > self.lo) & (slope < self.hi)).astype(float) / self.smoothing
 
     def changed_piece(self, slope: Array, other: Array) -> Array:
         """Whether two slopes belong to different pieces."""

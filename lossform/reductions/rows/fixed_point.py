@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from lossform.reductions.rows.iterate import EXACT_FIT, Iterate
 from lossform.reductions.rows.median import STANDARD_ERRORS, exact_median, window
-from lossform.reductions.rows.minimise import last_point, minimise, settled
+from lossform.reductions.rows.minimise import minimise, returned, settled
 from lossform.reductions.rows.proposal import Proposal
 from lossform.reductions.rows.quasi_newton import quasi_newton, suits_quasi_newton
 from lossform.reductions.rows.scaled import ResidualScale, ScaledProblem
@@ -55,7 +55,8 @@ def fixed_point(problem: ScaledProblem, start: Point) -> Iterator[Proposal]:
             break
         else:
             s = 0.0  # the jump was only the fits' error: s has sunk below what they resolve
-    yield fit._replace(is_finished=False)
+    if fit is not None:
+        yield fit._replace(is_finished=False)
 
 
 def _fit(problem: ScaledProblem, s: float, start: Point) -> Proposal | None:
@@ -67,7 +68,7 @@ def _follow(problem: ScaledProblem, start: Point) -> Generator[Proposal, None, t
     if not suits_quasi_newton(problem.at_scale(1.0)):
         return np.inf, start
     coarse = problem.on_sample()
-    s, start = last_point(_follow(coarse, start))  # type: ignore[arg-type, misc]
+    s, start = returned(_follow(coarse, start))
     if s == np.inf and (found := settled(fixed_point(coarse.roughly(SAMPLE_TOL), start))):
         s, start = found.iterate.problem.median, found.point.without_rows()
     if not 0 < s < np.inf:

@@ -115,6 +115,11 @@ def evaluate(problem: ScaledProblem, point: Point, rule: Rule, hessian: Array | 
     return Iterate(problem, point, rule, sums, scale, model, subproblem, normalisers, broken_by, gap, violation)
 
 
+def is_exact_fit(problem: ScaledProblem, model: Quadratic, scale: ResidualScale) -> bool:
+    """Whether the row loss is 0, to the rounding of the residuals."""
+    return abs(model.value) <= EXACT_FIT * scale.noise * model.slope * problem.survey.rows.weight
+
+
 def regulariser_slope(problem: ScaledProblem, subproblem: Subproblem, unit: float) -> float:
     """The size of its slopes: all there is to go by, if the loss is flat here or is compiled with it."""
     program = problem.scaling.program
@@ -148,8 +153,7 @@ def _normalisers(
     if regulariser.has_loss:
         gradient[:k] += noise / tol
     else:
-        rounding = scale.noise * model.slope * problem.survey.rows.weight
-        is_exact = not regulariser.is_empty and abs(model.value) <= EXACT_FIT * rounding
+        is_exact = not regulariser.is_empty and is_exact_fit(problem, model, scale)
         gradient[:k] = model.slope * (WEAK_DATA if is_exact else 1.0) * norms + noise / tol + TINY
         share[:k] = CANCELLING_DUALS
 

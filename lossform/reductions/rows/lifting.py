@@ -15,16 +15,16 @@ MOST_VARIABLES = 402  # as for 200 independent columns; each of some hundreds of
 FREE_SIZE = 100  # times y's spread, that a coefficient's term may reach before its rounding is charged
 
 
-def lifted(problem: ScaledProblem) -> ScaledProblem | None:
-    """None if the last resort cannot take the problem."""
-    regulariser, variables = problem.regulariser, sum(problem.survey.shape.whiten.shape)
-    if (
-        regulariser.is_empty
-        or regulariser.has_loss
-        or not (regulariser.program.is_native and problem.options.is_native)
-    ):
-        return None
-    return replace(problem, scaling=problem.scaling.lifted(problem.survey)) if variables <= MOST_VARIABLES else None
+def can_lift(problem: ScaledProblem) -> bool:
+    regulariser = problem.regulariser
+    if regulariser.is_empty or regulariser.has_loss or problem.scaling.links is not None:
+        return False
+    is_native = regulariser.program.is_native and problem.options.is_native and not len(regulariser.program.integer)
+    return is_native and sum(problem.survey.shape.whiten.shape) <= MOST_VARIABLES
+
+
+def lifted(problem: ScaledProblem) -> ScaledProblem:
+    return replace(problem, scaling=problem.scaling.lifted(problem.survey))
 
 
 def solve_lifted(iterate: Iterate, unit: float, hessian: Array | None) -> Step | None:
@@ -36,7 +36,7 @@ def solve_lifted(iterate: Iterate, unit: float, hessian: Array | None) -> Step |
     program = Program.stack([program, links, *_rounding_costs(iterate, iterate.model.slope or slope)], scaling.k)
     noise = np.pad(subproblem.rows.noise, (0, len(program.b) - len(subproblem.rows.noise)))
     answer = follow_path(program.in_units(unit, slope), noise / unit, problem.options.deadline)
-    problem.effort.solver = "native"
+    problem.effort.solver, problem.effort.status = "native", answer.status
     problem.effort.iterations += answer.iterations
     if answer.z is None:
         return None

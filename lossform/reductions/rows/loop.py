@@ -7,6 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.reductions.rows.damped import damped_steps, suits_damped_steps
 from lossform.reductions.rows.failure import raise_if_infeasible
 from lossform.reductions.rows.iterate import Iterate, TooManyCrossings
 from lossform.reductions.rows.lifting import solve_lifted
@@ -93,10 +94,17 @@ def working_set_loop(problem: ScaledProblem, start: Point, hessian: Array | None
             if not progress.screening.can_widen:
                 progress.setbacks += 1
             progress.screening = progress.screening.widened()
-            iterate = progress.screening.subproblem_pass(iterate.point, iterate) or iterate
+            iterate = _restart(iterate, progress.screening) or iterate
     yield Proposal.at(progress.best, is_finished=False)
     if not problem.options.expired:
         raise_if_infeasible(progress.best)
+
+
+def _restart(iterate: Iterate, screening: Screening) -> Iterate | None:
+    """With a wider band; and, where damped steps can find one, from a better point."""
+    if suits_damped_steps(iterate.problem) and not screening.keeps_all:
+        return screening.subproblem_pass(damped_steps(iterate, screening.count / 2))
+    return screening.subproblem_pass(iterate.point, iterate)
 
 
 def _least_steps(problem: ScaledProblem) -> int:

@@ -2,11 +2,12 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.reductions.rows.damped import damped_steps, suits_damped_steps
 from lossform.reductions.rows.failure import may_fall
 from lossform.reductions.rows.fold import Rule
 from lossform.reductions.rows.iterate import evaluate
@@ -19,6 +20,8 @@ from lossform.reductions.rows.step import FARTHEST_KINK, expected_length, search
 from lossform.reductions.rows.working_set import Duals, Point
 from lossform.solvers.interface import Options
 from lossform.terms.row_loss import RowLoss
+
+T = TypeVar("T")
 
 CLIP = 10  # spreads of y, beyond which a response does not pull the first guess
 MOST_ROUGH_SOLVES = 6
@@ -42,7 +45,7 @@ def minimise(
             yield sharp._replace(row_loss=loss)
     if suits_quasi_newton(problem):
         near = yield from quasi_newton(problem, start if is_warm else fit_to_sample(problem, start), hessian)
-        start = near.point if near else start
+        start = _nearest(near) if near else start
     yield from working_set_loop(problem, start, hessian if loss.is_quadratic and problem.options.reduce else None)
 
 
@@ -77,20 +80,27 @@ def fit_to_sample(problem: ScaledProblem, start: Point) -> Point:
     """Recursively, from a fit to the sample's own sample."""
     coarse = problem.on_sample()
     if suits_quasi_newton(coarse):
-        found = last_point(quasi_newton(coarse, fit_to_sample(coarse, start)))
-    elif coarse.row_loss.is_curved or coarse.scaling.links is not None:
+        found = returned(quasi_newton(coarse, fit_to_sample(coarse, start)))
+        return (_nearest(found) if found else start).without_rows()
+    if coarse.row_loss.is_curved or coarse.scaling.links is not None:
         found = settled(working_set_loop(coarse, start))
-    else:
-        return _rough_fit(coarse, start)
-    return (found.point if found else start).without_rows()
+        return (found.point if found else start).without_rows()
+    return _rough_fit(coarse, start)
 
 
-def last_point(steps: Generator[Proposal, None, Any]) -> Proposal | None:
-    """Of rough quasi-Newton steps, which propose nothing on the way."""
-    try:
-        return next(steps)
-    except StopIteration as end:
-        return end.value
+def _nearest(end: Proposal) -> Point:
+    """Where the quasi-Newton steps ended or, if they gave up, where damped steps lead from there."""
+    gave_up = not end.is_finished and suits_damped_steps(end.iterate.problem)
+    return damped_steps(end.iterate) if gave_up else end.point
+
+
+def returned(steps: Generator[Proposal, None, T]) -> T:
+    """What the steps return. Anything that they propose on the way is passed over."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
 
 
 def _rough_fit(problem: ScaledProblem, point: Point) -> Point:

@@ -7,15 +7,17 @@ import numpy as np
 
 from lossform.certificate.rows import Loss
 from lossform.certificate.witness import RowDuals, Solution
-from lossform.data.arrays import Array
+from lossform.compiler.regulariser import Regulariser
+from lossform.data.arrays import TINY, Array, row_max, scale_rows
 from lossform.data.rows import Block
-from lossform.reductions.rows.iterate import Iterate
+from lossform.reductions.rows.iterate import EXACT_FIT, Iterate, is_exact_fit
 from lossform.reductions.rows.working_set import PART, Duals, Point, WorkingSet, cusp_part, first_bound, first_maximum
 from lossform.reductions.snapping import Snapper
 from lossform.terms.program import Program
 from lossform.terms.row_loss import RowLoss
 
 DUAL_NOISE = 1e-10  # of the typical dual: a thousand times the polish's error
+VARIABLE_NOISE = 1e-12  # of a row's terms: ten times that error
 OFFSET_ROUNDING = 1e-5  # so that the snapper moves the intercept by 1e-12 of its offset at most
 
 
@@ -37,17 +39,25 @@ class Proposal(NamedTuple):
         return self.point is self.iterate.point
 
     def solutions(self) -> Iterator[Solution]:
-        """A dual that should be 0 comes out as noise, which no other term may outweigh. So first try with each
-        negligible dual at 0; then, since weak terms can be real, as they are."""
-        iterate, duals = self.iterate, self.point.duals
-        u = np.append(duals.regulariser, duals.rows)
-        cleaned = without_noise(iterate.subproblem.program, u, max(iterate.model.slope, np.abs(u).max(initial=0.0)))
-        yield self._solution(iterate.subproblem.split(cleaned))
+        """What should be 0 comes out as noise, which no other term may outweigh. So first try with each negligible
+        value at 0; then, since weak terms can be real, as they are; and for an exact fit, with no duals at all."""
+        iterate, (x, duals) = self.iterate, self.point
+        problem, subproblem, u = iterate.problem, iterate.subproblem, np.append(duals.regulariser, duals.rows)
+        cleaned = without_noise(subproblem.program, u, max(iterate.model.slope, np.abs(u).max(initial=0.0)))
+        yield self._solution(without_idle_variables(problem.regulariser, x), subproblem.split(cleaned))
         if (cleaned != u).any():
-            yield self._solution(duals)
+            yield self._solution(x, duals)
+        if not self.is_evaluated or not is_exact_fit(problem, iterate.model, iterate.scale):
+            return
+        yield self._solution(x, subproblem.split(0 * u))
+        effects = np.abs(x[: problem.regulariser.d]) * problem.column_scales
+        if (is_noise := (effects > 0) & (effects <= EXACT_FIT * iterate.scale.noise)).any():
+            yield self._solution(
+                np.where(np.pad(is_noise, (0, len(x) - len(effects))), 0.0, x), subproblem.split(0 * u)
+            )
 
-    def _solution(self, duals: Duals) -> Solution:
-        problem, x = self.iterate.problem, self.point.x
+    def _solution(self, x: Array, duals: Duals) -> Solution:
+        problem = self.iterate.problem
         regulariser, kept = problem.regulariser, self.iterate.subproblem.working_set
         u = duals.regulariser * problem.scaling.row_factors * problem.survey.rows.weight
         user = problem.survey.to_user(x)
@@ -90,6 +100,16 @@ class Proposal(NamedTuple):
         bounds = [of_part(part, u, np.zeros(len(r))) for part in range(first_bound(loss), first_maximum(loss))]
         sides = np.bincount(place, np.where(parts >= first_maximum(loss), u * kept.gain / kept.w, 0.0), len(r))
         return RowDuals(index, total, sides, np.reshape(bounds, (len(bounds), len(r))))
+
+
+def without_idle_variables(regulariser: Regulariser, x: Array) -> Array:
+    """With 0 for each of the regulariser's own variables that is negligible in every row that it is in."""
+    program, d = regulariser.program, regulariser.d
+    if len(x) == d:
+        return x
+    terms = np.abs(program.b) + abs(program.A) @ np.abs(x)
+    shares = row_max(scale_rows(program.A[:, d:], 1 / (terms + TINY)).T) * np.abs(x[d:])
+    return np.append(x[:d], np.where((shares > 0) & (shares <= VARIABLE_NOISE), 0.0, x[d:]))
 
 
 def without_noise(program: Program, u: Array, typical: float) -> Array:

@@ -59,7 +59,7 @@ def quasi_newton(
         gradient = float(np.linalg.norm(H @ s))  # that this step is to remove
         rate = min(gradient / last_gradient, 1.0) if last_gradient else FIRST_RATE
         is_within_bounds = loss.is_sum or (last_gradient and not iterate.subproblem.newcomers)
-        if not finishes and is_within_bounds and rate * gradient <= _near_enough(iterate):
+        if not finishes and is_within_bounds and rate * gradient <= near_enough(iterate):
             return Proposal(iterate, point)
         is_last = finishes and not follows and loss.is_sum and rate * iterate.gap <= options.tol / 2
         if is_last:
@@ -72,12 +72,12 @@ def quasi_newton(
             yield Proposal(trial, trial.point, hessian=H)
         trial, worse = moved, _is_worse(iterate, moved, change @ s > 2 * (s @ H @ s), follows)
         is_far = s @ s > iterate.scale.median**2
-        H = _sampled_hessian(trial) if is_far and not worse else _bfgs(H, s, change)
+        H = sampled_hessian(trial) if is_far and not worse else _bfgs(H, s, change)
         setbacks += _setback(iterate, trial, worse)
         iterate, last_gradient = iterate if worse and not follows else trial, gradient + TINY
         if setbacks >= MOST_SETBACKS:
             break
-    return Proposal.at(iterate)
+    return Proposal.at(iterate, is_finished=False)
 
 
 def _is_worse(iterate: Iterate, trial: Iterate, overshot: bool, follows: bool) -> bool:
@@ -96,7 +96,7 @@ def _setback(iterate: Iterate, trial: Iterate, worse: bool) -> int:
     return MOST_SETBACKS // 2 if problem.survey.even else MOST_SETBACKS
 
 
-def _near_enough(iterate: Iterate) -> float:
+def near_enough(iterate: Iterate) -> float:
     """A gradient that the band's rows can absorb, or, for a sample, one that is below its sampling error."""
     problem, rows = iterate.problem, iterate.problem.survey.rows
     kinks, is_sample = [plq for plq in problem.row_loss.plqs if plq.is_kink], rows.count is not None
@@ -122,10 +122,10 @@ def _first_hessian(iterate: Iterate, last: Array | None, finishes: bool) -> Arra
     """Along a path, the last fit's Hessian serves while the start is near; else an exact one pays for itself."""
     if last is not None and iterate.gap < NEAR_START:
         return last
-    return _sampled_hessian(iterate, exact=finishes and last is not None and not iterate.problem.survey.rows.lazy)
+    return sampled_hessian(iterate, exact=finishes and last is not None and not iterate.problem.survey.rows.lazy)
 
 
-def _sampled_hessian(iterate: Iterate, exact: bool = False) -> Array:
+def sampled_hessian(iterate: Iterate, exact: bool = False) -> Array:
     """With each sharp bend spread over the rows nearest to it."""
     problem, theta, scale, loss = iterate.problem, iterate.theta, iterate.scale, iterate.problem.row_loss
     exact |= problem.survey.sample.n < ROWS_A_COLUMN * len(theta) and not (loss.has_kinks or problem.options.rough)

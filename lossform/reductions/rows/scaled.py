@@ -109,6 +109,10 @@ def standardise(
             return standardise(declared, survey, options, effort, compile_loss=True)
         options = options._replace(reduce=False)
     slope = 0.0 if regulariser.is_empty else typical_slope(row_loss, survey, spread)
+    if regulariser.has_powers and near is None and np.all(cap == np.inf):
+        sizes = spread / survey.shape.spread
+        if (share := regulariser.affordable_share(sizes, slope * survey.rows.weight * spread)) < 1:
+            return standardise(declared, survey, options, effort, compile_loss, share * sizes)
     scaling = Scaling.of(survey, regulariser, cap, slope)
     return ScaledProblem(survey, declared.loss.at_scale(np.inf), row_loss, scaling, options, effort or Effort())
 
