@@ -5,7 +5,8 @@ nav:
   - Choosing a method: methods.md
   - Losses, penalties and constraints: terms.md
   - Data and errors: data.md
-  - Solvers and the certificate: solvers.md
+  - Solvers: solvers.md
+  - What "optimal" means: certificate.md
   - The workbench: workbench.md
   - Coming from other libraries: migrating.md
   - Data larger than memory: dask.md

@@ -34,10 +34,17 @@ LOSSES = {
     "epsilon": (lambda s: lf.EpsilonInsensitive(s / 4), lambda r, s: cp.pos(cp.abs(r) - s / 4), 1),
     "logcosh": (lf.LogCosh, lambda r, s: s * s * (cp.logistic(2 * r / s) - r / s - np.log(2)), 2),
     "power": (lambda s: lambda r: cp.abs(r) ** 1.5, lambda r, s: cp.abs(r) ** 1.5, 1.5),
+    "dead zone": (lambda s: lambda r: dead_zone(r, s), lambda r, s: dead_zone(r, s), 2),
+    "norm": (lambda s: cp.norm2, None, 1),
 }
+STRICTLY_CONVEX = ("l2", "expectile", "power", "logcosh")
 BOUNDED_SLOPE = ("l1", "huber", "quantile", "epsilon", "logcosh")
-PENALTIES = ["none"] * 4 + ["ridge", "lasso", "elastic", "own"]
+PENALTIES = ["none"] * 4 + ["ridge", "lasso", "elastic", "own", "own lasso", "own tv"]
 CONSTRAINTS = ["none"] * 5 + ["bounds", "simplex", "monotone", "ball", "squares", "predict", "frontier"]
+
+
+def dead_zone(r, s):
+    return cp.square(cp.pos(cp.abs(r) - s / 2)) + s * cp.abs(r) / 8
 
 
 def tame_data(rng):
@@ -47,6 +54,11 @@ def tame_data(rng):
 
     def chance(probability):
         return rng.random() < probability
+
+    if chance(0.004):
+        n, p = 12_000, min(p, 5)
+    elif chance(0.012):
+        n, p = int(rng.choice([30, 100, 200])), 160
 
     X = rng.normal(size=(n, p)) + chance(0.3) * 3 * rng.normal(size=(n, 1))
     if chance(0.1):
@@ -66,13 +78,13 @@ def tame_data(rng):
     y = X @ (np.round(rng.normal(size=p) * 8) / 8) + 1 + chance(0.9) * np.round(rng.standard_t(3, n) * 256) / 256
     y = np.round(y) if chance(0.15) else np.full(n, 3.0) if chance(0.04) else y * (rng.random(n) > 0.6 * chance(0.08))
     rows = rng.integers(max(n // 4, 1), size=n) if chance(0.1) else y.argsort() if chance(0.1) else np.arange(n)
-    w = (
-        rng.integers(0, 4, n).astype(float)
-        if chance(0.25)
-        else 2.0 ** rng.integers(-8, 9, n)
-        if chance(0.1)
-        else np.ones(n)
-    )
+    w = np.ones(n)
+    if chance(0.25):
+        w = rng.integers(0, 4, n).astype(float)
+    elif chance(0.15):
+        w = 2.0 ** rng.integers(-10, 11, n) * (rng.random(n) > 0.1)
+    elif chance(0.05):
+        w[rng.integers(n)] = 2.0 ** rng.choice([-60, -20, 14])
     w[0] = max(w[0], 1)
     return X[rows], y[rows], w
 
@@ -85,11 +97,13 @@ class Problem:
         self.loss, self.penalty, self.constraint = (
             str(rng.choice(list(kinds))) for kinds in (LOSSES, PENALTIES, CONSTRAINTS)
         )
+        if self.loss == "norm":  # it takes no weights
+            self.w = np.ones(n)
         self.intercept = bool(rng.random() < 0.9) or self.constraint == "frontier"
         wild = rng.random(5) < [0.6, 0.5, 0.3, 0.3, 0.2]
         self.units = 2.0 ** (rng.integers(-40, 50, p) * wild[0])
         self.s = 2.0 ** (2 * rng.integers(-20, 21) * wild[1])
-        self.weight_unit = 2.0 ** (rng.integers(-40, 41) * wild[2])
+        self.weight_unit = 2.0 ** (rng.integers(-40, 41) * wild[2] * (self.loss != "norm"))
         offsets = 2.0 ** rng.integers(5, 28, p + 1) * (rng.random(p + 1) < 0.5) * (wild[3] and self.intercept)
         self.y_offset, self.offsets = offsets[0], offsets[1:]
         # The terms see coef·factors: the tame coefficients, or the wild ones as they are.
@@ -121,10 +135,9 @@ class Problem:
 
     def cost(self, b):
         ridge, lasso = cp.sum_squares(b) / 2, cp.norm1(b)
-        return (
-            self.alpha
-            * {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}[self.penalty]
-        )
+        costs = {"none": 0, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso, "own": cp.norm2(b)}
+        costs |= {"own lasso": lasso, "own tv": cp.tv(b) if b.size > 1 else lasso}
+        return self.alpha * costs[self.penalty]
 
     def rules(self, b, first_prediction, r):
         return {
@@ -139,6 +152,8 @@ class Problem:
         }[self.constraint]()
 
     def total(self, r, w, s):
+        if self.loss == "norm":
+            return cp.norm2(r)
         loss = LOSSES[self.loss][1] or (lambda r, s: cp.huber(r, s * self.delta) / 2 if self.delta else cp.abs(r))
         return cp.max(cp.multiply(w, cp.abs(r))) if self.loss == "linf" else w @ loss(r, s)
 
@@ -156,7 +171,7 @@ class Problem:
         k, f = self.alpha * self.cost_unit, self.factors
         ridge, lasso = lf.Ridge(k * f**2), lf.Lasso(k * f)
         penalty = {"none": None, "ridge": ridge, "lasso": lasso, "elastic": ridge + lasso}.get(
-            self.penalty, lambda m: k * cp.norm2(cp.multiply(f, m.coef))
+            self.penalty, lambda m: self.cost_unit * self.cost(cp.multiply(f, m.coef))
         )
         constraints = {
             "none": None,
@@ -166,6 +181,7 @@ class Problem:
             self.constraint,
             lambda m: self.rules(cp.multiply(f, m.coef), m.predict(X[:1]) / self.s - self.y_offset, m.residuals),
         )
+        w = None if self.loss == "norm" else w
         fit = lf.fit(X, y, LOSSES[self.loss][0](self.s), penalty, constraints, self.intercept, weights=w, solver=solver)
         if self.loss == "auto huber":
             self.delta = getattr(fit.loss, "delta", 0.0) / self.s
@@ -275,7 +291,24 @@ class Problem:
             * (1 + np.abs(self.y - self.X @ point[0] - point[1]).clip(max=1e9).mean())
         )
         outlier = 0.4 * 4096 * self.w[self.far_y != self.y].sum()  # leave most of its constant out of the tolerance
-        return "right" if feasible and value <= best + 1e-6 * abs(best - outlier) + noise + 1e-9 else "wrong"
+        if not (feasible and value <= best + 1e-6 * abs(best - outlier) + noise + 1e-9):
+            return "wrong"
+        # The reference's own coefficients are good to about the root of its tolerance, so the lower point wins.
+        is_off = np.abs(coef - point[0]).max() > 1e-4 * (1 + np.abs(point[0]).max())
+        return "wrong" if self.is_unique and is_off and value > best + noise else "right"
+
+    @property
+    def is_unique(self):
+        """Whether a strictly convex loss and well conditioned columns fix the coefficients."""
+        Z = np.column_stack([np.ones(len(self.y)), self.X]) * np.sqrt(self.w)[:, None]
+        return self.loss in STRICTLY_CONVEX and len(Z) > Z.shape[1] and np.linalg.cond(Z) < 1e3
+
+    @property
+    def is_extreme(self):
+        """Whether terms treat alike coefficients, or the rows have weights, that are over 1e12 apart."""
+        sizes = self.factors * self.s / self.units
+        has_terms = self.penalty != "none" or self.constraint != "none"
+        return (has_terms and sizes.max() > 1e12 * sizes.min()) or self.w.max() > 1e12 * self.w[self.w > 0].min()
 
 
 def trial(seed, solver="auto"):
@@ -294,8 +327,8 @@ def trial(seed, solver="auto"):
     if verdicts["lossform"] in ("wrong", "failed"):
         kind = f"{problem.X.shape} {problem.loss}, {problem.penalty}, {problem.constraint}"
         why = answers["lossform"][:130] if verdicts["lossform"] == "failed" else ""
-        print(f"seed {seed}: {verdicts['lossform']}: {kind}{', as given' * problem.as_given} {why}", flush=True)
-    return verdicts
+        print(f"seed {seed}: {verdicts['lossform']}: {kind}{', extreme' * bool(problem.is_extreme)} {why}", flush=True)
+    return verdicts | {"is_extreme": problem.is_extreme}
 
 
 if __name__ == "__main__":
@@ -303,6 +336,8 @@ if __name__ == "__main__":
     with Pool() as pool:
         results = list(tqdm(pool.imap_unordered(trial, range(first, first + count), 10), total=count, disable=None))
     print('| | Right | Wrong, called "optimal" | Failed | No reference |\n|---|---|---|---|---|')
-    for name in ("lossform", "CVXPY"):
-        tally = Counter(verdicts[name] for verdicts in results)
-        print(f"| {name} | {' | '.join(f'{tally[key]:,}' for key in ('right', 'wrong', 'failed', 'no reference'))} |")
+    for is_extreme, kind in ((False, "ordinary"), (True, "extreme")):
+        for name in ("lossform", "CVXPY"):
+            tally = Counter(verdicts[name] for verdicts in results if verdicts["is_extreme"] == is_extreme)
+            counts = " | ".join(f"{tally[key]:,}" for key in ("right", "wrong", "failed", "no reference"))
+            print(f"| {name}, {kind} | {counts} |")

@@ -28,7 +28,7 @@ from lossform.terms.losses import Huber, Loss
 from lossform.terms.penalties import Penalty
 from lossform.terms.reading import read_bounds
 from lossform.terms.symbols import Symbols
-from lossform.terms.term import require_function
+from lossform.terms.term import describe, require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
 
 OPTIONS = ("solver", "reduce", "tol", "time_limit", "solver_options")
@@ -84,11 +84,14 @@ class Model:
 
     def __repr__(self) -> str:
         loss, penalty, constraints, intercept = self.terms
-        shown = [repr(loss)] + [f"penalty={penalty!r}"] * (penalty is not None)
-        shown += [f"constraints=[{', '.join(getattr(f, '__name__', None) or repr(f) for _, f in constraints)}]"] * bool(
-            constraints
-        )
-        return f"Model({', '.join(shown + ['intercept=False'] * (not intercept))})"
+        shown = [repr(loss)]
+        if penalty is not None:
+            shown.append(f"penalty={penalty!r}")
+        if constraints:
+            shown.append(f"constraints=[{', '.join(describe(function) for _, function in constraints)}]")
+        if not intercept:
+            shown.append("intercept=False")
+        return f"Model({', '.join(shown)})"
 
     def fit(
         self,

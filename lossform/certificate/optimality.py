@@ -79,19 +79,19 @@ def certify(solution: Solution, tol: float) -> Certificate:
         data.rows.check()
 
     # 2. The penalties and constraints.
-    side = None if regulariser.is_empty else regulariser_sums.add_up(regulariser, x, solution.duals, tol)
+    penalties = None if regulariser.is_empty else regulariser_sums.add_up(regulariser, x, solution.duals, tol)
 
     # 3. The objective, and each condition.
     levels = loss.levels if form is solution.row_loss else row_sums.Loss.at(solution.row_loss, data.rows, theta).levels
     smooth = sum(term.factor * level for term, level in zip(solution.row_loss.smooth_maxima, levels, strict=True))
     loss_value = rows.value + form.offset + solution.row_loss.maximum * rows.top + smooth
-    penalty = regulariser.value(x) if side else 0.0
+    penalty = regulariser.value(x) if penalties else 0.0
     smoothing_gap = 0.0 if form is solution.row_loss else smooth - (form.maximum - solution.row_loss.maximum) * rows.top
-    duality_gap = rows.duality_gap + smoothing_gap + (side.duality_gap if side else 0.0)
+    duality_gap = rows.duality_gap + smoothing_gap + (penalties.duality_gap if penalties else 0.0)
     terms = rows.terms + ([row_sums.sampled_terms(data.pilot, loss, errors, tol)] if is_joint else [])
     found = {
-        "stationarity": _stationarity(solution, rows.moment, terms, side, is_joint, tol),
-        "complementarity": max(rows.subgradient, _maximum_error(form, duals, rows), side.subgradient if side else 0.0),
+        "stationarity": _stationarity(solution, rows.moment, terms, penalties, is_joint, tol),
+        "complementarity": max(rows.subgradient, _maximum_error(form, duals, rows), penalties.subgradient if penalties else 0.0),
         "duality gap": duality_gap / (abs(loss_value) + abs(penalty) + _resolution(terms, errors) / tol + TINY),
     }
     if loss.medians:
@@ -101,7 +101,7 @@ def certify(solution: Solution, tol: float) -> Certificate:
         found["the loss's fast form"] = definition_error(solution.loss, solution.row_loss, sample, data.rows.n)
     return Certificate(
         objective=float(loss_value + penalty),
-        violation=_or_infinite(max(rows.violation, side.violation if side else 0.0)),
+        violation=_or_infinite(max(rows.violation, penalties.violation if penalties else 0.0)),
         errors={name: _or_infinite(error) for name, error in found.items()},
         tol=tol,
         residuals=data.rows.rowwise(partial(Block.residuals, theta=theta)) if residuals is None else residuals,
@@ -153,15 +153,15 @@ def _stationarity(
     solution: Solution,
     moment: Array,
     terms: list[Terms],
-    side: regulariser_sums.Sums | None,
+    penalties: regulariser_sums.Sums | None,
     is_joint: bool,
     tol: float,
 ) -> float:
     data, d = solution.regulariser.data, len(moment)
     first = 0 if solution.regulariser.declared.m.has_intercept else 1
-    gradient, own = (side.gradient.copy(), side.own.copy()) if side else np.zeros((2, d))
+    gradient, own = (penalties.gradient.copy(), penalties.own.copy()) if penalties else np.zeros((2, d))
     gradient[:d] -= moment
-    sums = np.array([own, own]) + (side.terms.sums() if side else 0.0)
+    sums = np.array([own, own]) + (penalties.terms.sums() if penalties else 0.0)
     # More terms only lower an error, so on wide data X's are added up just for the columns that still need them.
     needed = slice(None) if is_joint else np.flatnonzero(np.abs(gradient[1:d]) > tol / 100 * sums[1, 1:d])
     terms, data_sums = [part.with_intercept(needed) for part in terms], np.zeros((2, d))
@@ -173,7 +173,7 @@ def _stationarity(
     error = float(componentwise(gradient, leeway)[first:].max())
     if not is_joint or not error <= 1:
         return error
-    terms += [side.terms._replace(A=side.terms.A[:, :d])] if side else []
+    terms += [penalties.terms._replace(A=penalties.terms.A[:, :d])] if penalties else []
     count = sum(int(np.count_nonzero(part.sizes)) for part in terms)
     own = own[:d] + (rounding(count + 1) * sizes[:d] + stored + EPS**2 * leeway[:d]) / tol  # the rounding of g itself
     own[:first] = 0.0

@@ -12,6 +12,7 @@ from lossform.data.arrays import Array
 
 OUTNUMBERED = 1.5  # a level with over half of its rows outside has 2; this leaves room for the other columns
 SLIGHT = 0.1  # d moves the rows of other levels by less than this share
+REFITS = 2  # by least squares on the inliers, after a level has moved
 UNSEEN = 1e4  # a direction that moves one row this many times more than the others is unseen by them, up to the ridge
 
 
@@ -34,9 +35,14 @@ def follow_majorities(stage: Stage, z: Array, threshold: float) -> Array:
         untried &= np.abs(moves / moves[row] - 1) > 0.5
         if (d := _level_direction(stage, row, np.abs(moves) < SLIGHT * moves[row])) is None:
             continue
-        moved = _recentred(stage, z, d, r, threshold)
-        if stage.w @ (np.abs(stage.residuals(moved[None])[0]) <= threshold) > stage.w @ inliers + stage.w.min() / 2:
-            z, directions = moved, None
+        moves = stage.Z @ d
+        members = np.abs(moves) > SLIGHT
+        moved = z.copy()
+        moved[: len(d)] += d * _densest(r[members] / moves[members], stage.w[members], threshold)
+        # Only the level's own rows decide: beside them, one heavy row of the sample at the threshold would.
+        gained = np.abs(stage.residuals(moved[None])[0]) <= threshold
+        if stage.w[members] @ gained[members] > stage.w[members] @ inliers[members]:
+            z, directions = stage.improve(moved[None], lambda r: np.abs(r) <= threshold, REFITS)[0], None
     return z
 
 
@@ -47,14 +53,6 @@ def _level_direction(stage: Stage, row: int, others: Array) -> Array | None:
     d = stage.directions(stage.w * others)[:, row]
     moves = stage.Z @ d
     return d / moves[row] if moves[row] > UNSEEN * np.abs(moves[others]).max() else None
-
-
-def _recentred(stage: Stage, z: Array, d: Array, r: Array, threshold: float) -> Array:
-    moves = stage.Z @ d
-    members = np.abs(moves) > SLIGHT
-    moved = z.copy()
-    moved[: len(d)] += d * _densest(r[members] / moves[members], stage.w[members], threshold)
-    return stage.improve(moved[None], lambda r: np.abs(r) <= threshold, 2)[0]
 
 
 def _densest(values: Array, weights: Array, radius: float) -> float:

@@ -28,7 +28,7 @@ def check(problem: Problem, theta: Array, tol: float) -> Certificate:
     if problem.terms.loss.needs_scale:
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
     best = solve(problem, Options(), Start(theta)).candidate.solution
-    verdicts = [certify(solution, tol) for solution in _evidence(best, theta)]
+    verdicts = [certify(solution, tol) for solution in _evidence(best, theta, tol)]
     return min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
 
 
@@ -56,19 +56,20 @@ def _median(problem: Problem, theta: Array) -> float:
     return weighted_median(sizes, None if rows.w is None else np.asarray(rows.rowwise(lambda block: block.weights)))
 
 
-def _evidence(best: Solution, theta: Array) -> Iterator[Solution]:
+def _evidence(best: Solution, theta: Array, tol: float) -> Iterator[Solution]:
     """The optimum's duals for the rows that it lists, or for all; with its own variables, or ones refitted to θ."""
     regulariser, data = best.regulariser, best.regulariser.data
     x = np.append(data.from_user(theta), best.x[len(theta) :])
     points = [x, _completed(best, x)] if len(x) > len(theta) else [x]
-    duals = [best.row_duals] if data.rows.lazy else [best.row_duals, _listed(best)]
+    duals = [best.row_duals] if data.rows.lazy else [best.row_duals, *_listed(best, x[: len(theta)], tol)]
     for point in points:
         point = regulariser.with_norms(point)
         point[0] = best.x[0]  # the certificate takes this intercept only if it is the answer's, to rounding
         yield from (best._replace(theta=theta, x=point, row_duals=rows) for rows in duals)
 
 
-def _listed(solution: Solution) -> RowDuals:
+def _listed(solution: Solution, answer: Array, tol: float) -> Iterator[RowDuals]:
+    """The duals of all rows: as they are, and moved to the nearest that are valid at the answer."""
     rows, given, theta = solution.regulariser.data.rows, solution.row_duals, solution.x[: solution.regulariser.d]
     loss = Loss.at(solution.row_loss, rows, theta)
     of_loss = rows.rowwise(lambda block: loss.slopes(block.w, block.residuals(theta)))
@@ -76,7 +77,11 @@ def _listed(solution: Solution) -> RowDuals:
     if len(given.rows):
         of_loss[given.rows], of_maximum[given.rows] = given.of_loss, given.of_maximum
         of_bounds[:, given.rows] = given.of_bounds
-    return RowDuals(np.arange(rows.n), of_loss, of_maximum, of_bounds)
+    yield RowDuals(np.arange(rows.n), of_loss, of_maximum, of_bounds)
+    r = rows.rowwise(lambda block: block.residuals(answer))
+    near, loss = tol / 2 * np.median(np.abs(r)), Loss.at(solution.row_loss, rows, answer)
+    nearest = of_loss.clip(loss.slopes(rows.w, r - near), loss.slopes(rows.w, r + near))
+    yield RowDuals(np.arange(rows.n), nearest, of_maximum, of_bounds)
 
 
 def _completed(best: Solution, x: Array) -> Array:

@@ -73,7 +73,9 @@ def _has_drifted(proposal: Proposal) -> bool:
     problem, scale = proposal.iterate.problem, proposal.iterate.scale
     if not problem.survey.shape.null.size:
         return False
-    size = problem.column_scales @ np.abs(proposal.point.x[: problem.regulariser.d])
+    theta, survey = np.abs(proposal.point.x[: problem.regulariser.d]), problem.survey
+    offsets = problem.column_scales[1:] - 2 * problem.scaling.design_norms[1:]
+    size = theta[0] + offsets @ theta[1:] + 2 * np.median(abs(survey.pilot.whole.X) @ theta[1:])
     return size > DRIFT * (scale.spread + scale.median) and ROUNDING * size > problem.options.tol * scale.median
 
 

@@ -88,7 +88,7 @@ def working_set_loop(problem: ScaledProblem, start: Point, hessian: Array | None
         if trial is not None:
             progress.record(iterate, trial)
             iterate = trial
-            if progress.steps >= least_steps and iterate.has_converged:
+            if progress.steps >= least_steps and iterate.has_converged and not _is_borderline(iterate, progress):
                 yield Proposal.at(iterate)
         else:
             if not progress.screening.can_widen:
@@ -98,6 +98,11 @@ def working_set_loop(problem: ScaledProblem, start: Point, hessian: Array | None
     yield Proposal.at(progress.best, is_finished=False)
     if not problem.options.expired:
         raise_if_infeasible(progress.best)
+
+
+def _is_borderline(iterate: Iterate, progress: Progress) -> bool:
+    """Whether one more Newton step would take the point well inside tol, where any good duals can show it."""
+    return iterate.problem.row_loss.is_curved and not progress.setbacks and iterate.gap > iterate.problem.options.tol / 4
 
 
 def _restart(iterate: Iterate, screening: Screening) -> Iterate | None:

@@ -39,22 +39,23 @@ class Proposal(NamedTuple):
         return self.point is self.iterate.point
 
     def solutions(self) -> Iterator[Solution]:
-        """What should be 0 comes out as noise, which no other term may outweigh. So first try with each negligible
-        value at 0; then, since weak terms can be real, as they are; and for an exact fit, with no duals at all."""
+        """What should be 0 comes out as noise, and a term that stands alone is never negligible. So first try with
+        the noise at 0; then, since weak terms can be real, with it; and for an exact fit, with no duals at all."""
         iterate, (x, duals) = self.iterate, self.point
         problem, subproblem, u = iterate.problem, iterate.subproblem, np.append(duals.regulariser, duals.rows)
         cleaned = without_noise(subproblem.program, u, max(iterate.model.slope, np.abs(u).max(initial=0.0)))
-        yield self._solution(without_idle_variables(problem.regulariser, x), subproblem.split(cleaned))
-        if (cleaned != u).any():
+        tidy = without_idle_variables(problem.regulariser, x)
+        yield self._solution(tidy, subproblem.split(cleaned))
+        if (cleaned != u).any() or (tidy != x).any():
             yield self._solution(x, duals)
-        if not self.is_evaluated or not is_exact_fit(problem, iterate.model, iterate.scale):
-            return
-        yield self._solution(x, subproblem.split(0 * u))
         effects = np.abs(x[: problem.regulariser.d]) * problem.column_scales
-        if (is_noise := (effects > 0) & (effects <= EXACT_FIT * iterate.scale.noise)).any():
-            yield self._solution(
-                np.where(np.pad(is_noise, (0, len(x) - len(effects))), 0.0, x), subproblem.split(0 * u)
-            )
+        points = []
+        for floor in (EXACT_FIT * iterate.scale.noise, problem.options.tol * iterate.scale.spread):
+            is_noise = np.pad((effects > 0) & (effects <= floor), (0, len(x) - len(effects)))
+            points += [np.where(is_noise, 0.0, tidy)] if is_noise.any() else []
+        yield from (self._solution(point, subproblem.split(cleaned)) for point in points)
+        if is_exact_fit(problem, iterate.model, iterate.scale):
+            yield from (self._solution(point, subproblem.split(0 * u)) for point in (tidy, x, *points))
 
     def _solution(self, x: Array, duals: Duals) -> Solution:
         problem = self.iterate.problem
