@@ -66,7 +66,7 @@ HARD = [
     # Huber's own scale under an active budget of squares.
     "open_scale_under_a_budget",
 ]
-MAY_RAISE = {"simplex_on_two_rows"}
+MAY_RAISE = {"simplex_on_two_rows", "weak_ridge_on_a_null_direction"}  # a term is over 1e12 weaker than the data
 
 
 def power(r):

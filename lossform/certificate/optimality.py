@@ -91,7 +91,9 @@ def certify(solution: Solution, tol: float) -> Certificate:
     terms = rows.terms + ([row_sums.sampled_terms(data.pilot, loss, errors, tol)] if is_joint else [])
     found = {
         "stationarity": _stationarity(solution, rows.moment, terms, penalties, is_joint, tol),
-        "complementarity": max(rows.subgradient, _maximum_error(form, duals, rows), penalties.subgradient if penalties else 0.0),
+        "complementarity": max(
+            rows.subgradient, _maximum_error(form, duals, rows), penalties.subgradient if penalties else 0.0
+        ),
         "duality gap": duality_gap / (abs(loss_value) + abs(penalty) + _resolution(terms, errors) / tol + TINY),
     }
     if loss.medians:

@@ -23,6 +23,11 @@ from lossform.terms.program import Program
 from lossform.terms.row_loss import PLQ, RowLoss
 
 STACKED_NUMBERS = 150_000  # entries in one stacked program
+MOST_POLISHED = 40  # sets in one program; more are only starting points
+ROUGH_ERROR = 1e-4  # that a starting point may have
+RIDGE = 1e-13  # of a Gram matrix's diagonal: just above its rounding
+FAR_SPREADS = 30  # beyond which a row of X is an outlier
+KNOTS = 4.0 ** np.arange(-2, 3)  # in spreads of y, between which a curve's slope is interpolated
 
 
 class Batch:
@@ -36,15 +41,15 @@ class Batch:
         self.declared, self.survey = declared, _ignoring_far_rows(survey, declared.m.has_intercept)
         self.options = Options(deadline=options.deadline)
         problem = standardise(declared, self.survey, self.options)
-        self.scaling, self.regulariser, self.structure = problem.scaling, problem.regulariser, problem.row_loss
+        self.scaling, self.regulariser, self.row_loss = problem.scaling, problem.regulariser, problem.row_loss
         self.program = problem.scaling.program  # the regulariser's
         self.k, self.rank = self.scaling.T.shape[1], max(self.survey.shape.whiten.shape[1], 1)
         self.spread = survey.levels.spread
-        slopes = self.structure.far_slopes(TINY)
+        slopes = self.row_loss.far_slopes(TINY)
         self.favours_zero = slopes[0] <= 0 <= slopes[1] or np.abs(slopes).max() < 1e-12 * self._slope(self.spread)
 
     def _slope(self, size: float) -> float:
-        return typical_slope(self.structure, self.survey, size)
+        return typical_slope(self.row_loss, self.survey, size)
 
     def design(self, block: Block) -> Array:
         return block.project(self.scaling.seen)
@@ -69,16 +74,16 @@ class Batch:
             redo = np.ones(count, dtype=bool)
         z = np.pad(z, ((0, 0), (0, len(self.program.c) - self.k)))
         Z, y = Z[redo], y[redo]
-        structure = self.structure
+        row_loss = self.row_loss
         if self.declared.loss.needs_scale and size > self.rank:
             median = np.median(np.abs(y - (Z @ z[redo, : self.k, None])[..., 0]))
-            structure = self.declared.loss.at_scale(median).structure(self.declared.m.n) or structure
+            row_loss = self.declared.loss.at_scale(median).structure(self.declared.m.n) or row_loss
         if not len(y):
             return z
-        if structure.is_quadratic and structure.is_sum and not structure.linear:
+        if row_loss.is_quadratic and row_loss.is_sum and not row_loss.linear:
             z[redo] = self.squares(Z.mT @ Z / size, (y[:, None] @ Z)[:, 0] / size)
         else:
-            z[redo] = self._stacked(*_rows_of(structure, Z, y, self.spread), np.abs(y).max(axis=1))
+            z[redo] = self._stacked(*_rows_of(row_loss, Z, y, self.spread), np.abs(y).max(axis=1))
         return z
 
     def squares(self, G: Array, g: Array, start: Array | None = None) -> Array:
@@ -113,19 +118,21 @@ class Batch:
         """Solve regulariser + own for each set. `own` has a leading axis of sets, and `extra` variables after z."""
         count, width = len(own.c), len(self.program.c)
         step = max(STACKED_NUMBERS // ((own.A.shape[1] + len(self.program.b) + self.k) * self.k), 1)
-        solved, slope = (
-            [],
-            cache(self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread),
-        )
+        solved = []
+        slope = cache(self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread)
         for first in range(0, count, step):
             part = own._replace(**{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")})
             units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2)
             program = _block_diagonal(self.program, part, extra, units, np.array([slope(unit) for unit in units]))
             k = len(program.c)
-            options = Options(rough=len(units) > 40)  # only a few are worth polishing
+            options = Options(rough=len(units) > MOST_POLISHED)
             request = Request.of(program, options)
             answer = next(
-                (found for found in dispatch.answers(request, Effort()) if found.z is not None and found.error < 1e-4),
+                (
+                    found
+                    for found in dispatch.answers(request, Effort())
+                    if found.z is not None and found.error < ROUGH_ERROR
+                ),
                 None,
             )
             z = np.full(k, np.nan) if answer is None or answer.z is None else answer.z
@@ -149,27 +156,19 @@ def solve_each(A: Array, b: Array) -> Array:
 def _least_squares(G: Array, g: Array) -> Array:
     """G⁻¹g for each set; a direction that a set leaves open stays at 0."""
     G, index = G.copy(), np.arange(G.shape[1])
-    G[:, index, index] += 1e-13 * G[:, index, index] + 1e-14 * np.median(G[:, index, index]) + 1e-300
+    G[:, index, index] += RIDGE * (G[:, index, index] + np.median(G[:, index, index]) / 10) + TINY
     return np.linalg.solve(G, g[..., None])[..., 0]
 
 
-def _rows_of(structure: RowLoss, Z: Array, y: Array, spread: float) -> tuple[Program, int]:
-    """Each set's loss as plq rows, and how many variables that adds. A smooth maximum counts as a sharp one."""
+def _rows_of(row_loss: RowLoss, Z: Array, y: Array, spread: float) -> tuple[Program, int]:
+    """Each set's loss as PLQ rows, and how many variables that adds. A smooth maximum counts as a sharp one."""
     count, size, k = Z.shape
-    plqs, linear = structure.plqs, structure.linear
-    if structure.curves:  # interpolate the slope between a few knots on each side
-        knots = spread * np.array([-16, -4, -1, -1 / 4, -1 / 16, 0, 1 / 16, 1 / 4, 1, 4, 16])
-        slopes = structure.smoothed_curves(knots, 1e-9 * spread).slope
-        linear += slopes[5]
-        for i, rise in enumerate(np.diff(slopes)):
-            box = (-rise if i else -np.inf, 0.0, knots[i + 1]) if i < 5 else (0.0, rise if i < 9 else np.inf, knots[i])
-            plqs += (
-                (PLQ(box[0], box[1], box[2], (knots[i + 1] - knots[i]) / rise),)
-                if rise > 1e-12 * np.abs(slopes).max()
-                else ()
-            )
+    plqs, linear = row_loss.plqs, row_loss.linear
+    if row_loss.curves:
+        interpolant = _interpolant(row_loss, spread)
+        plqs, linear = plqs + interpolant.plqs, linear + interpolant.linear
     rows = [(1.0, 0.0, PLQ(lo / size, hi / size, knot, smoothing * size)) for lo, hi, knot, smoothing in plqs]
-    maximum = structure.sharpened().maximum / size
+    maximum = row_loss.sharpened().maximum / size
     rows += [(sign, 1.0, PLQ(0.0, np.inf)) for sign in (1.0, -1.0) if maximum]
     extra = int(bool(maximum))
     A = np.concatenate(
@@ -181,6 +180,20 @@ def _rows_of(structure: RowLoss, Z: Array, y: Array, spread: float) -> tuple[Pro
     return Program(np.zeros((count, k + extra, k + extra)), c, A, b, lo, hi, smoothing), extra
 
 
+def _interpolant(loss: RowLoss, spread: float) -> RowLoss:
+    """The curves with their slope interpolated linearly between the knots, and extended beyond the last ones."""
+    plqs, middle = [], loss.smoothed_curves(np.zeros(1), 1e-9 * spread).slope[0]
+    for side in (-1.0, 1.0):
+        knots = side * spread * np.append(0.0, KNOTS)
+        slopes = loss.smoothed_curves(knots, 1e-9 * spread).slope
+        rises = np.diff(slopes)
+        ends = np.append(rises[:-1], side * np.inf)
+        for knot, width, rise, end in zip(knots[:-1], np.diff(knots), rises, ends, strict=True):
+            if side * rise > RIDGE * np.abs(slopes).max():
+                plqs.append(PLQ(min(end, 0.0), max(end, 0.0), knot, width / rise))
+    return RowLoss(tuple(plqs), linear=middle)
+
+
 def _block_diagonal(regulariser: Program, own: Program, extra: int, units: Array, dual_units: Array) -> Program:
     """A copy of the regulariser beside each set's own program, each in its own units."""
     count, m, k_own = own.A.shape
@@ -188,15 +201,10 @@ def _block_diagonal(regulariser: Program, own: Program, extra: int, units: Array
     width, height = len(regulariser.c) + k_own - shared, len(regulariser.b) + m
     place = np.r_[:shared, len(regulariser.c) : width]
     P, A, c = np.zeros((count, width, width)), np.zeros((count, height, width)), np.zeros((count, width))
-    (
-        P[:, : len(regulariser.c), : len(regulariser.c)],
-        A[:, : len(regulariser.b), : len(regulariser.c)],
-        c[:, : len(regulariser.c)],
-    ) = (
-        dense(regulariser.P),
-        dense(regulariser.A),
-        regulariser.c,
-    )
+    columns, rows = len(regulariser.c), len(regulariser.b)
+    P[:, :columns, :columns] = dense(regulariser.P)
+    A[:, :rows, :columns] = dense(regulariser.A)
+    c[:, :columns] = regulariser.c
     P[:, place[:, None], place] += own.P
     A[:, len(regulariser.b) :, place] = own.A
     c[:, place] += own.c
@@ -234,7 +242,7 @@ def _ignoring_far_rows(survey: Survey, intercept: bool) -> Survey:
     X = dense(survey.pilot.whole.X)
     away = np.abs(X - np.median(X, axis=0))
     typical = np.median(away, axis=0)
-    far = (away[:, typical > 0] / typical[typical > 0]).max(axis=1, initial=0.0) / 30
+    far = (away[:, typical > 0] / typical[typical > 0]).max(axis=1, initial=0.0) / FAR_SPREADS
     if far.max() <= 1:
         return survey
     damped = replace(survey.pilot, w=survey.pilot.whole.weigh(1 / np.maximum(far, 1.0) ** 2))

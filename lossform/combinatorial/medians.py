@@ -103,7 +103,7 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     """The spatial median, with each column centred and scaled robustly so that its units do not matter."""
     problem = search.problem
     X = dense(search.survey.rows.block(slice(None, None, -(-problem.rows.n // 20_000))).X)
-    centre = np.median(X, axis=0) * problem.m.has_intercept
+    centre = np.median(X, axis=0) if problem.m.has_intercept else np.zeros(X.shape[1])
     away = np.abs(X - centre)
     scale = np.median(away, axis=0)
     scale = np.where(
@@ -144,7 +144,7 @@ def spatial_median(points: Array) -> Array:
         """What is left of the gradient after the points at this place resist it; directions; 1/distances."""
         away = points - at
         distance = np.sqrt(np.einsum("ij,ij->i", away, away))
-        inverse = (distance > tiny) / np.maximum(distance, tiny)
+        inverse = np.where(distance > tiny, 1 / np.maximum(distance, tiny), 0.0)
         force = inverse @ away
         held = np.count_nonzero(distance <= tiny)
         return force * max(1 - held / (np.linalg.norm(force) + 1e-300), 0.0), away, inverse

@@ -212,7 +212,7 @@ def compile_terms(
     first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [
-        [DualReader(A[:, first + at.start : first + at.stop], *how) for at, *how in marker] for marker in markers
+        [DualReader(A[:, first + at.start : first + at.stop], rate, signed) for at, rate, signed in marker] for marker in markers
     ]
     program = _program(data, A, columns, is_dense and len(columns) - m.p <= DENSE_VARIABLES)
     program = _with_integers(program, data["param_prob"].x, columns)

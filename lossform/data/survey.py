@@ -11,6 +11,14 @@ from lossform.data.arrays import EPS, Array, dense, scale_rows
 from lossform.data.rows import Block, Rows, concatenate
 
 MAX_INFLATION = 1e8  # the variance inflation up to which a Gram matrix is accurate enough
+FEW_ROWS, FEW_ROWS_A_COLUMN = 1500, 12  # up to these, solving all rows costs less than a fit to a sample first
+SAMPLE_RANGE, SAMPLE_ROWS_A_COLUMN = (400, 2**18), 6  # fewer rows give a poor Hessian; more leave the cache
+PILOT_ROWS = 1000  # enough for a median to a few per cent
+PROBE_COLUMNS = 24  # of a random projection, which finds a leverage to about 30%
+OFFSET_ROWS, OFFSET_SPREADS = 64, 10  # a median of so many rows counts as an offset beyond so many spreads
+SKETCH_ROWS = 2000  # keep the geometry of a few hundred columns
+SVD_ROUNDING = 200  # roundings of the largest singular value, that exactly dependent columns can leave
+INVOLVED = 1e-6  # a column's share in a null direction, above the error of that direction
 OUTLIER_SHARE = 0.05  # if no more values than this differ from the rest, they may all be outliers
 
 
@@ -45,16 +53,20 @@ class Shape:
         N = self.null[1:] * self.spread[:, None]
         if N.size and held.any():
             _, values, Vt = np.linalg.svd(N[held])
-            N = N @ Vt[np.count_nonzero(values > 1e-6) :].T
-        return np.flatnonzero(np.abs(N).max(axis=1, initial=0.0) > 1e-6)
+            N = N @ Vt[np.count_nonzero(values > INVOLVED) :].T
+        return np.flatnonzero(np.abs(N).max(axis=1, initial=0.0) > INVOLVED)
 
     @cached_property
     def probe(self) -> Array:
         """T with ‖z·T‖² near z's leverage over the mean leverage: a random projection if Z is wide."""
         rank = self.whiten.shape[1]
-        if rank <= 48:
+        if rank <= 2 * PROBE_COLUMNS:
             return self.whiten / np.sqrt(max(rank, 1))
-        return self.whiten @ np.random.default_rng(0).standard_normal((rank, 24)) / np.sqrt(24 * rank)
+        return (
+            self.whiten
+            @ np.random.default_rng(0).standard_normal((rank, PROBE_COLUMNS))
+            / np.sqrt(PROBE_COLUMNS * rank)
+        )
 
 
 class Levels(NamedTuple):
@@ -130,12 +142,14 @@ class Survey(Centred):
 
 
 def is_small(rows: Rows) -> bool:
-    return rows.n <= max(1500, 12 * rows.p)
+    return rows.n <= max(FEW_ROWS, FEW_ROWS_A_COLUMN * rows.p)
 
 
 def sample_size(rows: Rows) -> int:
-    size = min(rows.n / 8, 0.6 * (rows.n * (rows.p + 1)) ** (2 / 3), 2**18)
-    return int(max(size, 400, 6 * rows.p))
+    """The order (np)^⅔ balances the fit to the sample against the band that it leaves (Portnoy and Koenker)."""
+    least, most = SAMPLE_RANGE
+    size = min(rows.n / 8, 0.6 * (rows.n * (rows.p + 1)) ** (2 / 3), most)
+    return int(max(size, least, SAMPLE_ROWS_A_COLUMN * rows.p))
 
 
 @np.errstate(all="ignore")
@@ -160,12 +174,13 @@ def survey(rows: Rows, intercept: bool) -> Survey:
     if small:
         return Survey(rows, sample, origin, sample, shape_of(sample, origin, intercept), True)
 
-    pilot_size = max(1000, 6 * rows.p)
+    pilot_size = max(PILOT_ROWS, SAMPLE_ROWS_A_COLUMN * rows.p)
     pilot = sample if sample.n <= 2 * pilot_size else sample.draw(pilot_size)
     missed_heavy_rows = rows.weight > 2 * pilot.weight
     if not missed_heavy_rows and (shape := _shape_by_cholesky(pilot, intercept)) is not None:
         share = pilot.w / pilot.count * pilot.count.sum() / pilot.weight  # type: ignore[union-attr]
-        if (leverage(pilot.whole, shape.probe) * share).max() < 3 + 25 / (rows.p + 1):
+        normal_extreme = 3 + 25 / (rows.p + 1)  # above the largest of a thousand draws of χ²(p)/p
+        if (leverage(pilot.whole, shape.probe) * share).max() < normal_extreme:
             return Survey(rows, pilot, origin, sample, shape, True)
     shape = shape_of(rows, origin, intercept)
     sample = draw_by_leverage(rows, shape, sample_size(rows))
@@ -199,7 +214,7 @@ def _draw_block(block: Block, probe: Array, rate: float, count: Array | None) ->
 def _offsets(sample: Rows) -> Array:
     """The medians of (y, X) where they dwarf the spread, else 0. A median is exact for a constant."""
     X, y, _, _ = sample.whole
-    step = max(1, len(y) // 64)
+    step = max(1, len(y) // OFFSET_ROWS)
     X, y = X[::step], y[::step]
     # Only a column with few zeros can have such an offset.
     full = np.arange(X.shape[1]) if isinstance(X, np.ndarray) else np.flatnonzero((X != 0).sum(axis=0) > 0.8 * len(y))
@@ -208,7 +223,9 @@ def _offsets(sample: Rows) -> Array:
     tenth = len(values) // 10
     middle = values[len(values) // 2]
     origin = np.zeros(X.shape[1] + 1)
-    origin[np.append(0, full + 1)] = np.where(np.abs(middle) > 10 * (values[-1 - tenth] - values[tenth]), middle, 0.0)
+    origin[np.append(0, full + 1)] = np.where(
+        np.abs(middle) > OFFSET_SPREADS * (values[-1 - tenth] - values[tenth]), middle, 0.0
+    )
     return origin
 
 
@@ -238,13 +255,13 @@ def _shape_by_cholesky(rows: Rows, intercept: bool) -> Shape | None:
 def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     """The shape from an orthogonal factorisation of the design, or of a random sketch of a tall one."""
     p = rows.p
-    height = max(2000, 6 * p)
+    height = max(SKETCH_ROWS, SAMPLE_ROWS_A_COLUMN * p)
     Z = rows.total(partial(_sketch, height=height if rows.n > height or rows.lazy else None), _join_sketches)[0]
     Z = Z / np.sqrt(rows.weight)
     ones, X = Z[:, 0], Z[:, 1:]
     magnitude = np.linalg.norm(X, axis=0) + np.abs(origin[1:])
     mean = np.zeros(p)
-    for _ in range(2 * intercept):  # twice is enough to orthogonalise
+    for _ in range(2 if intercept else 0):  # twice is enough to orthogonalise
         shift = ones @ X / (ones @ ones)
         X, mean = X - np.outer(ones, shift), mean + shift
     spread = np.linalg.norm(X, axis=0)
@@ -255,7 +272,7 @@ def _shape_by_svd(rows: Rows, origin: Array, intercept: bool) -> Shape:
     values, Vt = np.pad(found, (0, p - len(found))), np.zeros((p, p))
     Vt[: len(varying), varying], Vt[len(varying) :, constant] = turn, np.eye(p - len(varying))
     # A direction is null if the rounding of the stored values, or of the SVD, can explain what it holds.
-    real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + 200 * values[0])
+    real = values > EPS * (2 * np.abs(Vt) @ (magnitude / spread) + SVD_ROUNDING * values[0])
     order = np.argsort(~real, kind="stable")
     values, Vt, rank = np.where(real, values, 1.0)[order], Vt[order], int(real.sum())
     S = Vt.T / values / spread[:, None]

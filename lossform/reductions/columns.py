@@ -73,7 +73,7 @@ def column_candidates(
             yield Candidate(solution._replace(row_duals=row_duals), effort, index[inner.unidentified])
             if options.expired or not excess[~chosen].any():
                 return
-        is_rough = is_rough and newcomers > MANY * len(index)
+        is_rough = is_rough and bool(newcomers > MANY * len(index))
 
 
 class _Columns:

@@ -44,8 +44,8 @@ class Program(NamedTuple):
     def of_rows(cls, A: Matrix, b: Any, lo: Any, hi: Any, smoothing: Any = 0.0) -> "Program":
         m, k = A.shape
         P = np.zeros((k, k)) if isinstance(A, np.ndarray) else sparse.csr_array((k, k))
-        vectors = (np.full(m, value, dtype=float) for value in (b, lo, hi, smoothing))
-        return cls(P, np.zeros(k), A, *vectors).without_infinities()
+        b, lo, hi, smoothing = (np.full(m, value, dtype=float) for value in (b, lo, hi, smoothing))
+        return cls(P, np.zeros(k), A, b, lo, hi, smoothing).without_infinities()
 
     @classmethod
     def empty(cls, k: int, is_dense: bool = True) -> "Program":
@@ -72,7 +72,8 @@ class Program(NamedTuple):
             return np.concatenate([getattr(part, name) for part in programs])
 
         integer = np.concatenate([place[part.integer] for part, place in zip(programs, places, strict=True)])
-        return cls(P, c, A, *map(joined, ("b", "lo", "hi", "smoothing")), tuple(cones), integer, joined("grain"))
+        b, lo, hi, smoothing, grain = map(joined, ("b", "lo", "hi", "smoothing", "grain"))
+        return cls(P, c, A, b, lo, hi, smoothing, tuple(cones), integer, grain)
 
     @property
     def is_dense(self) -> bool:

@@ -14,6 +14,11 @@ from lossform.terms.row_loss import PLQ, Jet, ResidualBound, RowLoss, SmoothMaxi
 from lossform.terms.trees import kind_of, scalar, substitute, summands
 
 TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
+SECTIONS = 128  # into which each round of that search cuts an interval
+MOST_KNOTS = 1000  # more are taken for rounding that switches a branch to and fro
+SAME_KNOT = 1e-13  # the relative distance within which it does so at one knot
+NEARBY, KINK_SHARE = 1e-3, 1e-4  # a jump in the slope is a kink if it is this share of the change within this radius
+SLOPE_ROUNDING = 1e-14
 
 
 def split(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
@@ -145,22 +150,22 @@ def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
     ends = np.array([TINY, HUGE]).view(np.int64)
     low, high, sign = np.full(2, ends[0]), np.full(2, ends[1]), np.array([-1.0, 1.0])
     while len(low) and (high - low).max() > 1:
-        step = (high - low + 127) // 128
-        bits = np.minimum(low[:, None] + step[:, None] * np.arange(129), high[:, None])
+        step = (high - low + SECTIONS - 1) // SECTIONS
+        bits = np.minimum(low[:, None] + step[:, None] * np.arange(SECTIONS + 1), high[:, None])
         marks: list[Any] = []
         with np.errstate(all="ignore"):
             value = f(bits.view(float) * sign[:, None], marks).value
-        changed = np.zeros((len(low), 128), dtype=bool)
+        changed = np.zeros((len(low), SECTIONS), dtype=bool)
         for mark in [*marks, value > 0] if signed else marks:
             if np.ndim(mark):
                 changed |= mark[:, 1:] != mark[:, :-1]
         line, place = np.nonzero(changed)
         low, high, sign = bits[line, place], bits[line, place + 1], sign[line]
-        if len(low) > 1000:
+        if len(low) > MOST_KNOTS:
             raise Unreadable
     a, b = low.view(float) * sign, high.view(float) * sign
     left, right = np.sort(np.append(np.minimum(a, b), -TINY)), np.sort(np.append(np.maximum(a, b), TINY))
-    apart = left[1:] - right[:-1] > 1e-13 * np.abs(left[1:])  # rounding can switch a branch to and fro
+    apart = left[1:] - right[:-1] > SAME_KNOT * np.abs(left[1:])
     return left[np.append(True, apart)], right[np.append(apart, True)]
 
 
@@ -171,9 +176,9 @@ def _row_structure(f: Formula) -> RowLoss:
     knots[zero] = 0.0
     below, above = _evaluate(f, left).slope, _evaluate(f, right).slope
     # A jump in the slope is a kink unless the curvature nearby explains it.
-    radius = np.where(knots == 0, TINY**0.5, 1e-3 * np.abs(knots))
+    radius = np.where(knots == 0, TINY**0.5, NEARBY * np.abs(knots))
     nearby = _evaluate(f, right + radius).slope - _evaluate(f, left - radius).slope
-    jumps = np.where(above - below > 1e-4 * nearby + 1e-14 * np.abs(above), above - below, 0.0)
+    jumps = np.where(above - below > KINK_SHARE * nearby + SLOPE_ROUNDING * np.abs(above), above - below, 0.0)
     kinks = [
         PLQ(0.0, jump, knot) if knot > 0 else PLQ(-jump, 0.0, knot)
         for knot, jump in zip(knots.tolist(), jumps.tolist(), strict=True)
@@ -185,7 +190,7 @@ def _row_structure(f: Formula) -> RowLoss:
         curve = partial(_without_kinks, f, tuple(kinks))
         return RowLoss(tuple(kinks), ((1.0, curve),), tuple(knots.tolist()))
 
-    # Piecewise quadratic: each curved piece is a smoothing plq, whose slope starts at 0 on the side of r = 0.
+    # Piecewise quadratic: each curved piece is a smooth PLQ term, whose slope starts at 0 on the side of r = 0.
     edges = np.concatenate([[-np.inf], knots, [np.inf]])
     inside = np.concatenate([[2 * left[0] - 1], (right[:-1] + left[1:]) / 2, [2 * right[-1] + 1]])
     curvatures = _evaluate(f, inside).curvature

@@ -170,7 +170,9 @@ class RowLoss:
     def curvatures(self, r: Array, margin: float) -> Array:
         """ρ″ at each residual, with `margin` as for `smoothed_curves`."""
         total = self.smoothed_curves(r, margin).curvature if self.curves else np.zeros(len(r))
-        return sum((plq.curvature(plq.slope(r)) for plq in self.plqs), total)
+        for plq in self.plqs:
+            total = total + plq.curvature(plq.slope(r))
+        return total
 
     @np.errstate(all="ignore")
     def far_slopes(self, distance: float = FAR) -> Array:

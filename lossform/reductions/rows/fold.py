@@ -267,5 +267,5 @@ def _merge(plan: Plan, parts: list[Fold]) -> Fold:
     for j, term in enumerate(plan.loss.smooth_maxima):
         fades = [np.exp((part.top - total.top) / term.temperature) for part in parts]
         lines = zip(*(part.softmax[j] for part in parts), strict=True)
-        total.softmax.append(Softmax(*(sum(map(np.multiply, fades, line)) for line in lines)))
+        total.softmax.append(Softmax._make(sum(map(np.multiply, fades, line)) for line in lines))
     return total

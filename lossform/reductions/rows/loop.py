@@ -102,7 +102,9 @@ def working_set_loop(problem: ScaledProblem, start: Point, hessian: Array | None
 
 def _is_borderline(iterate: Iterate, progress: Progress) -> bool:
     """Whether one more Newton step would take the point well inside tol, where any good duals can show it."""
-    return iterate.problem.row_loss.is_curved and not progress.setbacks and iterate.gap > iterate.problem.options.tol / 4
+    return (
+        iterate.problem.row_loss.is_curved and not progress.setbacks and iterate.gap > iterate.problem.options.tol / 4
+    )
 
 
 def _restart(iterate: Iterate, screening: Screening) -> Iterate | None:
