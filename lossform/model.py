@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 
 from lossform.certificate.optimality import Certificate
-from lossform.data.arrays import Array
 from lossform.data.labels import per_coefficient
 from lossform.data.lazy import read_data, read_in_memory
 from lossform.data.numbers import require_flag, require_number
@@ -23,10 +22,9 @@ from lossform.errors import InputError
 from lossform.result import Fit
 from lossform.solvers import dispatch
 from lossform.solvers.interface import Options
-from lossform.terms.declaration import Terms, constraints_of
+from lossform.terms.declaration import Terms, constraints_of, on_present_rows
 from lossform.terms.losses import Huber, Loss
 from lossform.terms.penalties import Penalty
-from lossform.terms.reading import read_bounds
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe, require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
@@ -49,7 +47,8 @@ class Model:
     A model is immutable and holds no data.
 
     Attributes:
-        loss: A built-in loss, or a function of the residuals `r` that gives a convex CVXPY expression.
+        loss: A built-in loss, or a function of the residuals `r` that gives a convex CVXPY expression. None is
+            no loss.
         penalty: A built-in penalty, or a function of `m` that gives one.
         constraints: A function of `m` that gives CVXPY constraints, or a list or dict of such functions.
         intercept: Whether to fit an intercept. It is not penalised.
@@ -151,17 +150,9 @@ class Model:
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
         block = rows.whole
         residuals = {m.residuals.id: block.y - sparse.csr_array(block.X) @ m.coef - m.intercept}
-        constraints = [_on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)]
+        constraints = [on_present_rows(form, m, rows.w) for pair in functions for _, form in constraints_of(*pair, m)]
         cost, *constraints = (with_sparse_products(substitute(tree, residuals)) for tree in (cost, *constraints))
         return Built(cp.Problem(cp.Minimize(cost), constraints), m.coef, m.intercept)
-
-
-def _on_present_rows(constraint: cp.Constraint, m: Symbols, weights: Array | None) -> cp.Constraint:
-    """A constraint that treats every row alike does not hold for rows of weight 0."""
-    if weights is None or weights.all() or not read_bounds(constraint, m.residuals):
-        return constraint
-    index = np.where(weights > 0, np.arange(m.n), weights.argmax())
-    return substitute(constraint, {m.residuals.id: m.residuals[index]})
 
 
 def fit(

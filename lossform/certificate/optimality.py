@@ -69,9 +69,11 @@ def certify(solution: Solution, tol: float) -> Certificate:
     is_sharpened = bool(solution.row_loss.smooth_maxima) and np.abs(duals.of_maximum).sum() > 0
     form = solution.row_loss.sharpened() if is_sharpened and _is_cold(solution.row_loss, duals) else solution.row_loss
     loss = row_sums.Loss.at(form, data.rows, theta)
-    is_joint = data.rows.p <= JOINT_COLUMNS or len(duals.rows) < data.rows.n
+    is_sampled = len(duals.rows) < data.rows.n and not regulariser.has_loss
+    is_joint = is_sampled or data.rows.p <= JOINT_COLUMNS
     errors = ResidualErrors.of(data, theta, tol, is_sampled=is_joint)
-    if regulariser.declared.loss.needs_scale:
+    # A scale that collapses gives the L1 fit, which a penalty may pull away from the residuals of 0.
+    if regulariser.declared.loss.needs_scale and (solution.median or not regulariser.declared.costs):
         loss = loss._replace(medians=_range_of_medians(solution.median, data, errors))
     residuals = None if data.rows.lazy else np.empty(data.rows.n)
     rows = row_sums.add_up(data.rows, loss, duals, errors, residuals)
@@ -89,12 +91,12 @@ def certify(solution: Solution, tol: float) -> Certificate:
     smoothing_gap = 0.0 if form is solution.row_loss else smooth - (form.maximum - solution.row_loss.maximum) * rows.top
     duality_gap = rows.duality_gap + smoothing_gap + (penalties.duality_gap if penalties else 0.0)
     terms = rows.terms + ([row_sums.sampled_terms(data.pilot, loss, errors, tol)] if is_joint else [])
+    resolution = _resolution(terms, errors) + (penalties.resolution if penalties else 0.0)
+    subgradient = max(rows.subgradient, penalties.subgradient if penalties else 0.0)
     found = {
         "stationarity": _stationarity(solution, rows.moment, terms, penalties, is_joint, tol),
-        "complementarity": max(
-            rows.subgradient, _maximum_error(form, duals, rows), penalties.subgradient if penalties else 0.0
-        ),
-        "duality gap": duality_gap / (abs(loss_value) + abs(penalty) + _resolution(terms, errors) / tol + TINY),
+        "complementarity": max(subgradient, _maximum_error(form, duals, rows)),
+        "duality gap": duality_gap / (abs(loss_value) + abs(penalty) + resolution / tol + TINY),
     }
     if loss.medians:
         found["the loss's scale"] = max(rows.outside.max() / data.rows.weight - 0.5 - rounding(data.rows.n), 0.0)
@@ -163,7 +165,7 @@ def _stationarity(
     first = 0 if solution.regulariser.declared.m.has_intercept else 1
     gradient, own = (penalties.gradient.copy(), penalties.own.copy()) if penalties else np.zeros((2, d))
     gradient[:d] -= moment
-    sums = np.array([own, own]) + (penalties.terms.sums() if penalties else 0.0)
+    sums = np.array([own, own]) + sum(part.sums() for part in (penalties.terms if penalties else ()))
     # More terms only lower an error, so on wide data X's are added up just for the columns that still need them.
     needed = slice(None) if is_joint else np.flatnonzero(np.abs(gradient[1:d]) > tol / 100 * sums[1, 1:d])
     terms, data_sums = [part.with_intercept(needed) for part in terms], np.zeros((2, d))
@@ -175,7 +177,7 @@ def _stationarity(
     error = float(componentwise(gradient, leeway)[first:].max())
     if not is_joint or not error <= 1:
         return error
-    terms += [penalties.terms._replace(A=penalties.terms.A[:, :d])] if penalties else []
+    terms += [part._replace(A=part.A[:, :d]) for part in penalties.terms] if penalties else []
     count = sum(int(np.count_nonzero(part.sizes)) for part in terms)
     own = own[:d] + (rounding(count + 1) * sizes[:d] + stored + EPS**2 * leeway[:d]) / tol  # the rounding of g itself
     own[:first] = 0.0

@@ -16,10 +16,11 @@ from lossform.terms.program import Program
 class Sums(NamedTuple):
     gradient: Array  # Px + c − Aᵀu
     own: Array  # |P||x| + |c|: the terms of each variable that belong to no row
-    terms: Terms
+    terms: list[Terms]
     subgradient: float  # the worst error of a dual
     duality_gap: float
     violation: float
+    resolution: float = 0.0  # Σ|u|·δ: the change in the cost that rounding in its rows can make
 
 
 def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
@@ -32,7 +33,7 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
     if regulariser.compiled:
         violation = max(violation, regulariser.compiled.violation(x))
     if not (u.any() or regulariser.may_fall or regulariser.value(x)):  # a cost at its least needs no duals to show it
-        return Sums(0 * x, 0 * x, Terms(program.A, u, u), 0.0, 0.0, violation)
+        return Sums(0 * x, 0 * x, [Terms(program.A, u, u)], 0.0, 0.0, violation)
 
     wrong = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
     duality_gap = duality_gaps(program.slopes(r), u, wrong * scale).sum() if wrong.any() else 0.0
@@ -51,7 +52,17 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
     if regulariser.compiled:
         duality_gap += regulariser.compiled.understatement(x)
     gradient = program.P @ x + program.c - u @ program.A
-    return Sums(gradient, own, Terms(program.A, np.abs(u), np.abs(u) + least), subgradient, duality_gap, violation)
+    terms = [Terms(program.A, np.abs(u), np.abs(u) + least)]
+    for term in regulariser.smooth:  # these need no duals: their slopes are known, to the rounding of their rows
+        _, slopes, curvatures, _ = term.expansion(x)
+        blur = row_rounding(term.A) * (np.abs(term.b) + abs(term.A) @ np.abs(x))
+        blur *= np.pad(curvatures, (0, len(blur) - len(curvatures)))
+        sizes = np.abs(slopes)
+        gradient -= slopes @ term.A
+        terms.append(Terms(term.A, sizes, sizes + blur / tol))
+    priced = np.minimum(program.by_cone(np.abs(u)), np.maximum(program.largest_slopes(), np.abs(program.c).max()))
+    resolution = float(priced @ delta) if regulariser.has_loss else 0.0
+    return Sums(gradient, own, terms, subgradient, duality_gap, violation, resolution)
 
 
 def _aligned(program: Program, r: Array, u: Array, least: Array) -> Array:

@@ -119,7 +119,7 @@ def _median_of_fits(search: Search, z: Array) -> tuple[Array, dict[str, Any]]:
     # A median of feasible fits is feasible. The nearest feasible point makes that exact, and checks it.
     m, B[0, 1:] = problem.m, centre + search.survey.origin[1:]
     distance = Cost("the distance", cp.sum_squares(B @ (cp.hstack([m.intercept, m.coef]) - theta)) / 2)
-    nearest = replace(problem.declared, loss=Loss.of(lambda r: 0 * r), costs=(distance,))
+    nearest = replace(problem.declared, loss=Loss.of(None), costs=(distance,))
     fit = engine.fit(problem.with_declaration(nearest), search.options._replace(deadline=np.inf), theta)
     return fit.theta, {
         "violation": fit.violation,

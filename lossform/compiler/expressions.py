@@ -10,17 +10,19 @@ from cvxpy.constraints import Equality, Inequality, NonPos, Zero
 from cvxpy.reductions.solvers.conic_solvers.scs_conif import SCS
 from scipy import sparse
 
+from lossform.compiler.assembly import Assembled, DualReader, Setting, read_terms
 from lossform.compiler.powers import Rescaler, around
-from lossform.data.arrays import EPS, TINY, Array, Matrix, dense
-from lossform.data.rows import Block
+from lossform.compiler.smooth import Smooth
+from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, require_memory
 from lossform.errors import InputError
 from lossform.overlap import filtered_warnings
+from lossform.terms.jets import Unreadable
 from lossform.terms.program import Cones, Program
-from lossform.terms.symbols import Symbols
+from lossform.terms.symbols import DENSE_COLUMNS
 from lossform.terms.trees import scalar, substitute, summands
 
 DIFFERENCE_STEP = 1e-9  # relative: far above rounding, and small enough to stay on one piece of a function
-DENSE_VARIABLES = 150  # a program with more variables than this beside θ stays sparse
+COMPILED_NUMBERS = 50  # that CVXPY and a solver hold for each entry of X; a row costs as much as eight entries
 
 
 class _IntegerLayout(SCS):
@@ -61,19 +63,6 @@ class Variables(NamedTuple):
         return [_value(tree) for tree in trees]
 
 
-class DualReader(NamedTuple):
-    """One part of a constraint's dual is rate·(u·E)."""
-
-    E: Matrix
-    rate: Array
-    is_inequality: bool
-
-    def read(self, u: Array) -> Any:
-        dual = (u @ self.E).reshape(self.rate.shape, order="F")
-        dual = dual * np.where(dual == 0, 1.0, self.rate)  # the rate can be infinite
-        return (np.abs(dual) if self.is_inequality else dual)[()]  # one that holds as an equation has either sign
-
-
 @dataclass(frozen=True, eq=False)
 class Compiled:
     """The program's variables are θ, then the user's own, then CVXPY's. A longer x may be given for them."""
@@ -82,9 +71,11 @@ class Compiled:
     variables: Variables
     rescaler: Rescaler
     cost: Any
-    curved: list[Any]  # the inequalities that are not affine
+    written: list[Any]  # the constraints to evaluate as they were written
     readers: list[list[DualReader]]  # for each constraint
     constant: float
+    smooth: tuple[Smooth, ...]
+    is_read: bool  # by lossform; CVXPY's own rewriting is trusted for what is affine
 
     def _sensitivities(self, trees: list[Any], x: Array, values: list[Any]) -> list[Any]:
         """About Σⱼ |xⱼ·∂f/∂xⱼ| for each expression f: the size of its terms."""
@@ -93,7 +84,8 @@ class Compiled:
         return [np.nan_to_num(change) / DIFFERENCE_STEP for change in changes]
 
     def _programs_value(self, x: Array) -> float:
-        return self.program.value(x[: len(self.program.c)]) + self.constant
+        x = x[: len(self.program.c)]
+        return self.program.value(x) + self.constant + sum(term.value(x) for term in self.smooth)
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
@@ -101,24 +93,28 @@ class Compiled:
         return value if np.isfinite(value) else self._programs_value(x)  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
-        """By how much the cost exceeds what the program takes it to be, beyond rounding."""
-        if self.cost.is_affine():
+        """By how much the cost differs from what the program takes it to be, beyond rounding."""
+        if self.cost.is_constant() or (self.cost.is_affine() and not self.is_read):
             return 0.0
         value, k = self.value(x), len(self.program.c)
-        terms = (
-            self._sensitivities([self.cost], x, [value])[0]
-            + abs(self.constant)
-            + np.abs(self.program.c) @ np.abs(x[:k])
-        )
-        return max(value - self._programs_value(x) - (k + 2) * EPS * scalar(terms), 0.0)
+        excess = value - self._programs_value(x)
+        excess = abs(excess) if self.is_read else excess
+        if excess <= DIFFERENCE_STEP * abs(value):  # too little to matter, so its rounding is not worth finding
+            return max(excess - (k + 2) * EPS * abs(value), 0.0)
+        (sensitivity,) = self._sensitivities([self.cost], x, [value])
+        terms = scalar(sensitivity) + abs(self.constant) + np.abs(self.program.c) @ np.abs(x[:k])
+        return max(excess - (k + 2) * EPS * terms, 0.0)
 
     def violation(self, x: Array) -> float:
-        """Of the inequalities as they were written, relative to the size of their terms."""
+        """Of the constraints as they were written, relative to the size of their terms."""
         worst = 0.0
-        for constraint in self.curved:
+        for constraint in self.written:
             left, right = values = self.variables.evaluate(constraint.args, x)
-            terms = np.abs(left) + np.abs(right) + sum(self._sensitivities(constraint.args, x, values))
-            worst = max(worst, float(np.nan_to_num((left - right) / (terms + TINY)).max()))
+            excess = np.abs(left - right) if isinstance(constraint, Equality) else left - right
+            terms = np.abs(left) + np.abs(right)
+            if np.any(excess > DIFFERENCE_STEP / 1000 * terms):
+                terms = terms + sum(self._sensitivities(constraint.args, x, values))
+            worst = max(worst, float(np.nan_to_num(excess / (terms + TINY)).max()))
         return worst
 
     def duals(self, u: Array) -> list[Any]:
@@ -134,22 +130,14 @@ def _value(tree: Any) -> Any:
 
 
 def compile_terms(
-    m: Symbols,
-    costs: list[Any],
-    constraints: list[cp.Constraint],
-    block: Block | None,
-    typical: list[Array],
-    near: Array | None,
-    origin: Array,
-    is_dense: bool,
+    setting: Setting, costs: list[Any], constraints: list[cp.Constraint], typical: list[Array], near: Array | None
 ) -> Compiled:
-    """`block` holds all rows, if any term uses the residuals. `typical` are values of θ of the expected size,
-    and `near` is an earlier answer. All are for the data less `origin`, as is the program, so that no offset is
-    summed over rows and rounded.
+    """`typical` are values of θ of the expected size, and `near` is an earlier answer. Both are for the data less
+    its origin, as is the program, so that no offset is summed over rows and rounded.
 
-    Everything is written on one vector x, so that the columns are known. Each constraint also gets a
-    variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
+    lossform's own reader is tried first. It takes all of the terms or none.
     """
+    m, block, origin = setting.m, setting.block, setting.origin
     cost = sum(costs, cp.Constant(0.0))
     symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
     own = list(
@@ -159,15 +147,7 @@ def compile_terms(
         raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
     kept = m.p + 1 + sum(var.size for var in own)
     x = cp.Variable(kept + sum(np.prod(shape, dtype=int) for c in constraints for shape in _dual_shapes(c)))
-    used = m.p + 1
-
-    def take(shape: tuple[int, ...]) -> tuple[Any, slice]:
-        nonlocal used
-        place = slice(used, used := used + int(np.prod(shape)))
-        return (
-            x[place] if len(shape) == 1 else cp.reshape(x[place], shape, order="F") if shape else x[place.start]
-        ), place
-
+    slots = _Slots(x, m.p + 1)
     coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
     users = intercept + origin[0] - origin[1:] @ coef if origin.any() else intercept
     replacements = {m.coef.id: coef} | ({m.intercept.id: users} if m.has_intercept else {})
@@ -176,17 +156,51 @@ def compile_terms(
     places, links = [], []
     for var in own:
         replacements[var.id] = twin = _twin(var)
-        slot, place = take(var.shape)
+        slot, place = slots.take(var.shape)
         places.append(Own(var.name(), twin, place))
         links.append(twin == slot)
     variables = Variables(x, places)
     rescaler = Rescaler(variables.evaluate, [np.pad(theta, (0, kept - len(theta))) for theta in typical], near)
-    cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
+    cost_of_x, *constraints_of_x = (substitute(tree, replacements) for tree in (cost, *constraints))
+    try:
+        found, written, is_read = read_terms(setting, cost, constraints, own), constraints_of_x, True
+    except Unreadable:
+        if block is not None:
+            entries = block.X.nnz if sparse.issparse(block.X) else block.X.size
+            remedy = "Use fewer rows, or terms that treat every row alike."
+            require_memory(COMPILED_NUMBERS * (entries + 8 * m.n), "Giving all rows to CVXPY", remedy)
+        found, is_read = _by_cvxpy(setting, cost_of_x, constraints_of_x, links, slots, rescaler), False
+        written = [form for form in constraints_of_x if isinstance(form, Inequality) and not form.expr.is_affine()]
+    program, constant, readers, smooth = found
+    return Compiled(program, variables, rescaler, cost_of_x, written, readers, constant, smooth, is_read)
 
+
+@dataclass
+class _Slots:
+    """Hands out the entries of x in turn."""
+
+    x: cp.Variable
+    used: int
+
+    def take(self, shape: tuple[int, ...]) -> tuple[Any, slice]:
+        place = slice(self.used, self.used + int(np.prod(shape)))
+        self.used = place.stop
+        if not shape:
+            return self.x[place.start], place
+        return self.x[place] if len(shape) == 1 else cp.reshape(self.x[place], shape, order="F"), place
+
+
+def _by_cvxpy(
+    setting: Setting, cost: Any, constraints: list[Any], links: list[Any], free: _Slots, rescaler: Rescaler
+) -> Assembled:
+    """Everything is written on one vector x, so that the columns are known. Each constraint also gets a
+    variable added to it, whose columns E show where its dual went (−Eᵀu), and which is then dropped.
+    """
+    x, kept = free.x, free.used
     marked, markers = [], []
     for given in constraints:
         constraint, rate = rescaler.constraint(given)
-        slots = [take(shape) for shape in _dual_shapes(constraint)]
+        slots = [free.take(shape) for shape in _dual_shapes(constraint)]
         args = [arg + slot for arg, (slot, _) in zip(constraint.args, slots, strict=False)]
         if _is_ball(constraint):  # one cone with a constant bound, which shows how far the variables can move
             inside = cp.vec(constraint.args[0].args[0], order="F")
@@ -212,12 +226,12 @@ def compile_terms(
     first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [
-        [DualReader(A[:, first + at.start : first + at.stop], rate, signed) for at, rate, signed in marker] for marker in markers
+        [DualReader(A[:, first + at.start : first + at.stop], rate, signed) for at, rate, signed in marker]
+        for marker in markers
     ]
-    program = _program(data, A, columns, is_dense and len(columns) - m.p <= DENSE_VARIABLES)
+    program = _program(data, A, columns, setting.is_dense and len(columns) - setting.m.p <= DENSE_COLUMNS)
     program = _with_integers(program, data["param_prob"].x, columns)
-    curved = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
-    return Compiled(program, variables, rescaler, cost, curved, readers, float(inverse[-1]["offset"]))
+    return Assembled(program, float(inverse[-1]["offset"]), readers)
 
 
 def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:

@@ -116,6 +116,19 @@ class Rescaler:
         return sizes.max() if isinstance(node, cp.atoms.quad_over_lin) else np.median(sizes) or sizes.max()
 
 
+def as_ball(given: Inequality) -> tuple[Inequality, float] | None:
+    """k·‖e‖² ≤ c as ‖e‖ ≤ √(c/k), and the ratio of the given constraint's dual to that one's."""
+    parts = [] if given.shape else summands(given.expr)
+    varying = [(k, node) for k, node in parts if not node.is_constant()]
+    if len(varying) != 1 or not (power := _as_power_of_norm(*varying[0])):
+        return None
+    (k, norm, p), c = power, -sum(k * scalar(node.value) for k, node in parts if node.is_constant())
+    if not 0 < c < np.inf:
+        return None
+    radius = (c / k) ** (1 / p)
+    return norm <= radius, 1 / (p * k * radius ** (p - 1))
+
+
 def around(x: Array, distance: float) -> list[Array]:
     """Two points within this relative distance of x."""
     return list(x * np.random.default_rng(0).uniform(1 - distance, 1 + distance, (2, len(x))))

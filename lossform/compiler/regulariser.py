@@ -1,14 +1,16 @@
 """Everything but the row loss, as one program: penalties, constraints, and a loss that has no fast form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from lossform.compiler.assembly import Setting
 from lossform.compiler.expressions import Compiled, compile_terms
-from lossform.data.arrays import EPS, Array, require_memory, row_max
+from lossform.compiler.smooth import Smooth
+from lossform.data.arrays import EPS, Array, Matrix, require_memory, row_max
 from lossform.data.survey import Centred
 from lossform.terms.constraints import Limit
 from lossform.terms.declaration import Declaration
@@ -17,7 +19,7 @@ from lossform.terms.trees import uses
 
 NEGLIGIBLE = 1e-3  # of the largest argument of a power: a smaller one is resolved as finely as one of this size
 SHARES = 100.0 ** -np.arange(8)  # down to where a coefficient's effect is lost in the rounding of y
-COMPILED_NUMBERS = 50  # that CVXPY and a solver hold for each entry of X; a row costs as much as eight entries
+COPIES = 6  # of X, that a program which holds every row and its solve need
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Regulariser:
         has_loss: bool = False,
         near: Array | None = None,
         is_dense: bool = True,
+        allow_curves: bool = False,
     ) -> "Regulariser":
         """Powers are scaled for coefficients of these sizes, or for the point `near`."""
         m, rows = declared.m, data.rows
@@ -56,11 +59,13 @@ class Regulariser:
             if any(uses(tree, m.residuals) for tree in expressions + constraints):
                 entries = rows.X.nnz if sparse.issparse(rows.X) else m.n * m.p
                 remedy = "Use fewer rows, or terms that treat every row alike."
-                require_memory(COMPILED_NUMBERS * (entries + 8 * m.n), "Giving all rows to CVXPY", remedy)
+                require_memory(COPIES * (entries + 8 * m.n), "Solving all rows at once", remedy)
                 block = rows.check().whole
             coefs = np.random.default_rng(0).standard_normal((3, m.p)) * coef_sizes
             typical = [np.append(data.levels.middle if m.has_intercept else 0.0, coef) for coef in coefs]
-            compiled = compile_terms(m, expressions, constraints, block, typical, near, data.origin, is_dense)
+            compiled = compile_terms(
+                Setting(m, block, data.origin, is_dense, allow_curves), expressions, constraints, typical, near
+            )
         limits = [form.program() for form in forms if isinstance(form, Limit)]
         programs = [form for form in costs if isinstance(form, Program)]
         if is_dense:
@@ -90,7 +95,10 @@ class Regulariser:
         rows = np.flatnonzero((self.stacked.lo == -np.inf) & (self.stacked.hi == 0))
         if len(rows) < 2:
             return rows[:0], rows[:0]
-        hashes = ((A * np.cos(np.arange(A.shape[1]))).sum(axis=1) + b)[rows]  # those of twins are opposite
+        mix = np.cos(np.arange(A.shape[1]))
+        hashes = (((A * mix).sum(axis=1) if self.stacked.is_dense else A @ mix) + b)[
+            rows
+        ]  # those of twins are opposite
         positive, negative = rows[hashes > 0], rows[hashes < 0]
         _, i, j = np.intersect1d(hashes[hashes > 0], -hashes[hashes < 0], return_indices=True)
         first, second = positive[i], negative[j]
@@ -103,6 +111,12 @@ class Regulariser:
         (kept, idle), lo, hi = self.opposites, self.stacked.lo.copy(), self.stacked.hi.copy()
         hi[kept], lo[idle] = np.inf, 0.0
         return self.stacked._replace(lo=lo, hi=hi)
+
+    @cached_property
+    def smooth(self) -> tuple[Smooth, ...]:
+        """The smooth costs, which `program` leaves out, over all of x."""
+        terms, k = self.compiled.smooth if self.compiled else (), len(self.stacked.c)
+        return tuple(replace(term, A=_widened(term.A, k, self.stacked.is_dense)) for term in terms)
 
     @cached_property
     def as_given(self) -> Program:
@@ -180,6 +194,13 @@ class Regulariser:
             elif not rule.bounds:
                 duals.append(next(compiled))
         return duals
+
+
+def _widened(A: Matrix, k: int, is_dense: bool) -> Matrix:
+    if is_dense:
+        return A if A.shape[1] == k else np.pad(A, ((0, 0), (0, k - A.shape[1])))
+    A = sparse.csr_array(A)
+    return sparse.csr_array((A.data, A.indices, A.indptr), shape=(A.shape[0], k))
 
 
 def _shifted(program: Program, origin: Array) -> Program:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import EPS, Array, dense, scale_rows
+from lossform.data.arrays import EPS, TINY, Array, dense, scale_rows
 from lossform.data.rows import Block, Rows, concatenate
 
 MAX_INFLATION = 1e8  # the variance inflation up to which a Gram matrix is accurate enough
@@ -48,11 +48,12 @@ class Shape:
         root[-self.constant :] /= factors[:, None]
         return replace(self, null=null, root=root)
 
-    def unidentified(self, held: Array) -> Array:
-        """The columns of X whose coefficients the data leaves open, if something else settles those `held`."""
+    def unidentified(self, fixed: Array | None = None) -> Array:
+        """The columns of X whose coefficients the data leaves open, if something else settles fixed·coef."""
         N = self.null[1:] * self.spread[:, None]
-        if N.size and held.any():
-            _, values, Vt = np.linalg.svd(N[held])
+        if N.size and fixed is not None and len(fixed):
+            fixed = fixed / self.spread
+            _, values, Vt = np.linalg.svd(fixed / (np.abs(fixed).max(axis=1, keepdims=True) + TINY) @ N)
             N = N @ Vt[np.count_nonzero(values > INVOLVED) :].T
         return np.flatnonzero(np.abs(N).max(axis=1, initial=0.0) > INVOLVED)
 

@@ -14,6 +14,7 @@ from lossform.engine.problem import Problem
 from lossform.engine.report import report
 from lossform.engine.solve import solve
 from lossform.reductions.candidate import Candidate, Start
+from lossform.reductions.identification import unidentified_in
 from lossform.reductions.scaling import row_factors
 from lossform.result import Effort, Fit
 from lossform.solvers.interface import Options, Request
@@ -44,7 +45,7 @@ def evaluate(problem: Problem, theta: Array) -> Fit:
     solution = Solution(
         loss, declared.within_bounds(declared.row_loss), regulariser, theta, x, 0 * regulariser.program.b
     )
-    unidentified = data.shape.unidentified(regulariser.as_given.P.diagonal()[1 : len(theta)] > 0)
+    unidentified = unidentified_in(data, regulariser, solution.duals)
     fit = report(Candidate(solution, Effort(), unidentified), certify(solution, Options().tol), "estimate")
     objective = np.nan if fit.variables else fit.objective  # the user's own variables have no values here
     return replace(fit, objective=objective, violation=0.0, variables={})

@@ -3,17 +3,25 @@
 import logging
 from collections.abc import Iterator
 
-from lossform.data.survey import is_small
+from scipy import sparse
+
+from lossform.data.survey import MAX_INFLATION, Survey, is_small
+from lossform.data.threads import own_threads
+from lossform.terms.constraints import Limit
+from lossform.terms.declaration import Declaration
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.reductions.candidate import Candidate, Start
 from lossform.reductions.columns import column_candidates, suits_columns
 from lossform.reductions.dense import dense_candidates
+from lossform.reductions.direct import direct_candidates
 from lossform.reductions.row_space import row_space_candidates, suits_row_space
 from lossform.result import Effort
 from lossform.solvers.interface import Options
 
 WIDE = 150  # columns, below which a fit to all of them costs less than a second fit to some
+MANY_COLUMNS = 2000  # above which one dense factorisation takes a good part of a second
+SPARSE_ROWS = 200  # for each column, above which sparse data gains more from folding its rows
 
 logger = logging.getLogger("lossform")
 
@@ -33,13 +41,47 @@ def candidates(problem: Problem, options: Options, start: Start | None) -> Itera
     if is_wide and suits_row_space(terms, declared.m):
         effort = _begin("row space: one coefficient for each row, since the columns are many more")
         return row_space_candidates(terms, declared, problem.data.centred, options, effort)
-    if culprit := declared.coupling_term():
-        effort = _begin(f"direct: all rows at once, since {culprit} does not treat each row by itself")
-    elif not options.reduce or (is_small(rows) and not rows.lazy):
+    if reason := _reason_for_one_program(problem):
+        return _direct(problem, options, _begin(f"direct: one program of all rows, since {reason}"), start)
+    if not options.reduce or (is_small(rows) and not rows.lazy):
         effort = _begin(f"direct: all rows at once, since {'they are few' if options.reduce else 'reduce=False'}")
     else:
         effort = _begin("rows: most are folded into sums, and a working set is solved exactly")
     return dense_candidates(declared, problem.survey, options, effort, start)
+
+
+def _reason_for_one_program(problem: Problem) -> str | None:
+    rows = problem.rows
+    if rows.lazy:
+        return None
+    if rows.p > WIDE and sparse.issparse(rows.X) and (rows.n < SPARSE_ROWS * rows.p or rows.p > MANY_COLUMNS):
+        return "X is sparse, with many columns"
+    if rows.p > max(WIDE, 2 * rows.n):
+        return "the columns are many more than the rows"
+    if _has_many_constraints(problem.declared):
+        return "the constraints are many"
+    culprit = problem.declared.coupling_term()
+    return culprit and f"{culprit} is not one function of each residual"
+
+
+def _has_many_constraints(declared: Declaration) -> bool:
+    """Then they shape the problem as much as the data does, and whitening the data alone would distort them."""
+    forms = [rule.form for rule in declared.rules if not rule.bounds]
+    count = sum(form.A.shape[0] if isinstance(form, Limit) else form.size for form in forms)
+    return count > max(WIDE, 4 * declared.m.p, declared.m.n / 10)
+
+
+def _direct(problem: Problem, options: Options, effort: Effort, start: Start | None) -> Iterator[Candidate]:
+    """Diagonal scaling cannot cope with columns that are nearly dependent, so whitening follows where it can."""
+    rows, declared = problem.rows, problem.declared
+    is_dense = rows.p <= WIDE or (not sparse.issparse(rows.X) and rows.p <= rows.n)
+    data = problem.survey if rows.p <= WIDE else problem.data.centred
+    needs_whitening = isinstance(data, Survey) and (data.shape.null.size or data.shape.inflation > MAX_INFLATION)
+    if not needs_whitening or _has_many_constraints(declared):
+        with own_threads(0):  # its dense blocks are too small to share among threads
+            yield from direct_candidates(declared, data, options, effort, start, is_dense)
+    if rows.p <= MANY_COLUMNS and not options.expired:
+        yield from dense_candidates(declared, problem.survey, options, effort, start)
 
 
 def _begin(route: str) -> Effort:

@@ -7,6 +7,7 @@ import numpy as np
 from lossform.data.arrays import Array, require_memory
 from lossform.data.survey import Survey
 from lossform.reductions.candidate import Candidate, Hessian, Start
+from lossform.reductions.identification import unidentified_in
 from lossform.reductions.rows.fixed_point import fixed_point
 from lossform.reductions.rows.lifting import can_lift, lifted
 from lossform.reductions.rows.minimise import first_guess, minimise
@@ -45,21 +46,25 @@ def dense_candidates(
         problem = standardise(declared, survey, options, effort, compile_loss, cap, near)
     if can_lift(problem):
         yield from _candidates(lifted(problem), None)
+        if survey.shape.null.size:
+            yield from _candidates(problem, None, may_drift=True)
 
 
-def _candidates(problem: ScaledProblem, start: Start | None) -> Generator[Candidate, None, Array | None]:
+def _candidates(
+    problem: ScaledProblem, start: Start | None, may_drift: bool = False
+) -> Generator[Candidate, None, Array | None]:
     """Returns the point to scale any powers for. It stops early if they were scaled for one of another size."""
     regulariser, point = problem.regulariser, first_guess(problem, start and start.theta)
     if regulariser.declared.loss.needs_scale:
         proposals = fixed_point(problem, point)
     else:
         proposals = minimise(problem, point, start is not None, _usable_hessian(problem, start))
-    held = regulariser.as_given.P.diagonal()[1 : regulariser.d] > 0
-    unidentified, near = problem.survey.shape.unidentified(held), None
+    near = None
     for proposal in proposals:
-        if _has_drifted(proposal) and can_lift(problem) and not problem.options.expired:
+        if not may_drift and _has_drifted(proposal) and can_lift(problem) and not problem.options.expired:
             break  # lifted steps pay for their drift
         for solution in proposal.solutions():
+            unidentified = unidentified_in(problem.survey, regulariser, solution.duals)
             yield Candidate(solution, problem.effort, unidentified, proposal.is_finished, _hessian(proposal))
         if regulariser.has_powers and problem.scaling.links is None:
             near = regulariser.raised(proposal.point.x, NOISE * problem.scaling.sizes[1 : regulariser.d])

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import Array, Matrix, dense, row_max
+from lossform.data.arrays import Array, Matrix, dense, row_max, scale_rows
 from lossform.data.rows import Block
 from lossform.data.survey import Survey
 from lossform.reductions.snapping import Snapper
@@ -19,6 +19,7 @@ CANCELLED = 1e-14  # a sum this small beside its terms is only their rounding
 NULL_ROUNDING = 1e-11  # the accuracy of a computed null direction
 MILD = 10  # the squared size, in whitened coordinates, up to which a regulariser leaves the whitening as it is
 BALL_RADII = 10  # a step of y's size may reach this many radii of a ball before the ball sets the scale
+LONGEST_CHAIN = 30  # of rows through which a scale is passed on; the cones of a power need up to a dozen
 LIFTED_ACCURACY, LIFTED_FLOOR = 1e-5, 1e-35  # a lifted step is exact to its own rounding, however small it is
 
 
@@ -126,7 +127,9 @@ def balancing_scales(program: Program, known: Matrix, own: Matrix, spread: float
     row_sizes, scales = program.by_cone(row_max(known)), np.zeros(own.shape[1])
     for seed in (0.0, program.by_cone(np.abs(program.b)) / spread):  # constants count only where nothing else does
         row_sizes = np.where(row_sizes > 0, row_sizes, seed)
-        while (found := np.where(scales == 0, row_max(inverse.T * row_sizes), 0.0)).any():
+        for _ in range(LONGEST_CHAIN):
+            if not (found := np.where(scales == 0, row_max(scale_rows(inverse, row_sizes).T), 0.0)).any():
+                break
             scales += found
             row_sizes = np.where(row_sizes > 0, row_sizes, program.by_cone(row_max(own * scales)))
     return np.where(scales > 0, scales, default)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from lossform.data.arrays import Array
 from lossform.terms.program import Program
@@ -9,6 +10,7 @@ from lossform.terms.program import Program
 VANISHED = 1e-10  # of its expected size, below which a variable is 0 if its whole row or cone is
 HELD = 1e-7  # of its expected size, by which a variable may move if its row's dual holds it
 ROUNDED = 1e-14  # of a bound, by which a variable may move onto it in any case
+LONGEST_CHAIN = 30  # a longer run of ties with factors is exact only to rounding
 
 
 class Snapper:
@@ -48,18 +50,25 @@ class Snapper:
         return is_hard & (r != 0) & np.isinf(np.where(r > 0, self.program.hi[rows], self.program.lo[rows]))
 
     def _fuse(self, x: Array, held: Array, errors: Array) -> None:
-        """Where a row ties two variables, as in an ordering, the one with the smaller error sets the other."""
-        for _ in self.pairs:
-            r = -(self.gains * x[self.ends]).sum(axis=1)
-            is_close = np.abs(r) <= HELD * (np.abs(self.gains) * errors[self.ends]).max(axis=1)
-            tied, moved = (held[self.pairs] | self._breaks(self.pairs, r)) & is_close, False
+        """Where rows tie variables, as in an ordering, the one of each run with the least error sets the others."""
+        r = -(self.gains * x[self.ends]).sum(axis=1)
+        is_close = np.abs(r) <= HELD * (np.abs(self.gains) * errors[self.ends]).max(axis=1)
+        tied = (held[self.pairs] | self._breaks(self.pairs, r)) & is_close
+        is_plain = self.gains[:, 0] == -self.gains[:, 1]
+        if (tied & is_plain).any():
+            first, second = self.ends[tied & is_plain].T
+            links = sparse.csr_array((np.ones(len(first)), (first, second)), shape=(len(x), len(x)))
+            count, run = connected_components(links, directed=False)
+            leader, order = np.empty(count, dtype=np.intp), np.argsort(-errors)
+            leader[run[order]] = order  # the last to be written has the least error
+            x[:] = np.where(errors > 0, x[leader[run]], x)
+        ends, gains = self.ends[tied & ~is_plain], self.gains[tied & ~is_plain]
+        for _ in range(min(len(ends), LONGEST_CHAIN)):  # ties with a factor pass it on, one link at a time
             for source, target in ((0, 1), (1, 0)):
-                i, j = self.ends[:, source], self.ends[:, target]
-                if (leads := tied & (errors[i] < errors[j])).any():
-                    x[j[leads]] = x[i[leads]] * (-self.gains[leads, source] / self.gains[leads, target])
-                    errors[j[leads]], moved = errors[i[leads]], True
-            if not moved:
-                return
+                i, j = ends[:, source], ends[:, target]
+                leads = errors[i] < errors[j]
+                x[j[leads]] = x[i[leads]] * (-gains[leads, source] / gains[leads, target])
+                errors[j[leads]] = errors[i[leads]]
 
 
 def _entries(program: Program) -> tuple[Array, Array, Array]:

@@ -5,17 +5,15 @@ from functools import cache, partial
 from time import perf_counter
 
 import cvxpy as cp
-import numpy as np
 
 from lossform.result import Effort
-from lossform.solvers import external, native
+from lossform.solvers import clarabel, external, native
 from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.solvers.polish import polish
 
-BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve}
+BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve, "clarabel": clarabel.solve}
 
-MANY_VARIABLES = 100  # from a cold start, Newton's method crawls on cones with more, if their rows are mostly zeros
-SPARSE_STEPS, SPARSE_AIM = 150, 1 / 300  # of the polish of a sparse program, where each step is dear; the aim is of tol
+SPARSE_STEPS, SPARSE_AIM = 40, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
 
 
 @cache
@@ -62,12 +60,10 @@ def _candidates(request: Request) -> list[str]:
         return sorted(others, key=lambda name: (name != "highs", name != "scip"))
     is_linear = not (program.cones or program.smoothing.any() or program.P.diagonal().any())
     simplex = ["highs"] if is_linear else []
-    if not program.is_native:
+    if any(group.kind != "soc" for group in program.cones):
         return ["clarabel", *simplex, "scs"]
     if options.rough:
         return ["native"]
-    if program.cones and len(program.c) > MANY_VARIABLES and np.count_nonzero(program.A) < program.A.size / 4:
-        return ["clarabel", "native"]
     return ["native", "clarabel", *simplex]
 
 
@@ -83,4 +79,4 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
         return unpolished._replace(error=error)
     if request.program.is_dense:
         return polish(request, raw.z, raw.u, error)
-    return polish(request, raw.z, raw.u, error, SPARSE_STEPS, SPARSE_AIM * options.tol)
+    return polish(request, raw.z, raw.u, error, SPARSE_STEPS, SPARSE_AIM * options.tol, raw.system)

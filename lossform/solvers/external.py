@@ -15,17 +15,12 @@ from scipy import sparse
 
 from lossform.errors import InputError
 from lossform.overlap import filtered_warnings, muted
-from lossform.solvers.interface import Answer, Request, Unsupported
+from lossform.solvers.interface import Answer, Options, Request, Unsupported
 from lossform.terms.cones import triangle
 from lossform.terms.program import Cones, Program
 
 # For a tolerance and a number of seconds, each solver's options. Every one has an iteration limit.
 OPTIONS: dict[str, Callable[[float, float], dict[str, Any]]] = {
-    "clarabel": lambda tol, seconds: {
-        **dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), tol / 100),
-        "accept_unknown": True,
-        "time_limit": seconds,
-    },
     "osqp": lambda tol, seconds: {
         **dict.fromkeys(("eps_abs", "eps_rel"), tol * 10),
         **dict.fromkeys(("eps_prim_inf", "eps_dual_inf"), 1e-8),
@@ -59,6 +54,19 @@ INTERRUPTED = {
 SECOND_TRY = {"highs": {"kkt_tolerance": 1e-3}}
 
 
+GRACE = 0.5  # seconds beyond its limit, in which a solver may still hand over its point
+
+
+def seconds_allowed(options: Options) -> float:
+    return min(max(options.seconds_left, 1e-3), 2e6)  # GLPK counts milliseconds in 32 bits
+
+
+def dual_factor(program: Program) -> float:
+    """By which the objective is scaled up, so that u is about 1."""
+    width = (program.hi - program.lo)[program.hi > program.lo]
+    return 1 / min(float(np.median(width)), 1.0) if len(width) else 1.0
+
+
 def solve(name: str, request: Request) -> Answer:
     answer = _solve(name, request, {})
     if answer.status == "solver_error" and name in SECOND_TRY and not request.options.solver_options:
@@ -70,7 +78,7 @@ def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
     program, u, options = request.program, request.u, request.options
     started = perf_counter()
     problem, z, rows, factor = _problem(program)
-    seconds = min(max(options.seconds_left, 1e-3), 2e6)  # GLPK counts milliseconds in 32 bits
+    seconds = seconds_allowed(options)
     given = _overridden(
         (OPTIONS[name](options.tol, seconds) if name in OPTIONS else {}) | extra, options.solver_options
     )
@@ -82,7 +90,7 @@ def _solve(name: str, request: Request, extra: dict[str, Any]) -> Answer:
         built = perf_counter() - started
         try:
             verbose = given.pop("verbose", False)
-            raw = _waiting(partial(_call, chain, problem, data, verbose, given), 1.5 * seconds + 1)
+            raw = waiting(partial(_call, chain, problem, data, verbose, given), seconds)
         except TimeoutError:
             return Answer(None, u, "user_limit")
         except Exception as error:  # each solver has its own types
@@ -120,7 +128,7 @@ def _call(chain: Any, problem: cp.Problem, data: Any, verbose: bool, options: di
         return chain.solve_via_data(problem, data, False, verbose, options)
 
 
-def _waiting(work: Callable[[], Any], seconds: float) -> Any:
+def waiting(work: Callable[[], Any], seconds: float) -> Any:
     """Run compiled code in a thread, so that Ctrl-C and the time limit reach this one."""
     future: Future[Any] = Future()
 
@@ -130,6 +138,7 @@ def _waiting(work: Callable[[], Any], seconds: float) -> Any:
         except BaseException as error:
             future.set_exception(error)
 
+    seconds += GRACE
     Thread(target=run, daemon=True).start()
     while not wait([future], timeout=0.1).done and seconds > 0:  # short waits, which a signal can end
         seconds -= 0.1
@@ -139,21 +148,12 @@ def _waiting(work: Callable[[], Any], seconds: float) -> Any:
 def _problem(program: Program) -> tuple[cp.Problem, cp.Variable, Any, float]:
     """Split each residual, r = √smoothing·v + above − below, at the cost ½v² + hi·above − lo·below.
 
-    The dual of that equation is −u. The objective is scaled up so that u is about 1.
+    The dual of that equation is −u.
     """
-    m = len(program.b)
-    width = (program.hi - program.lo)[program.hi > program.lo]
-    factor = 1 / min(float(np.median(width)), 1.0) if len(width) else 1.0
+    m, factor = len(program.b), dual_factor(program)
     program = program.in_units(1.0, 1 / factor)
-    P, c, A, b, lo, hi, smoothing = (
-        program.P,
-        program.c,
-        program.A,
-        program.b,
-        program.lo,
-        program.hi,
-        program.smoothing,
-    )
+    P, c, A, b = program.P, program.c, program.A, program.b
+    lo, hi, smoothing = program.lo, program.hi, program.smoothing
     z = cp.Variable(len(c))
     cost, total, constraints = c @ z, sparse.csr_array(A) @ z, []
     if P.diagonal().any():

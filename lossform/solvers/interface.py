@@ -8,6 +8,7 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.solvers.kkt import Normalisers, kkt_residuals
+from lossform.solvers.normal import System
 from lossform.terms.program import Program
 
 UNBOUNDED_STEP = 1e8  # in a program whose solution should be about 1
@@ -65,6 +66,7 @@ class Answer(NamedTuple):
     iterations: int = 0
     error: float = np.inf  # as lossform measures it; a solver leaves this alone
     build_seconds: float = 0.0  # spent before the solver itself started
+    system: System | None = None  # the normal equations, whose analysis the polish can use again
 
 
 class Unsupported(Exception):

@@ -3,6 +3,8 @@
 Each finite end of a box has a slack, s = u − lo or hi − u, and a multiplier λ. The method follows s·λ = μ down to 0 on
 
     Pz + c = Aᵀu,   b − Az − smoothing·u + λ_lo − λ_hi = 0.
+
+The rows of a second-order cone have a slack in that cone, and follow its central path.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossform.data.arrays import TINY, Array
+from lossform.solvers import second_order
 from lossform.solvers.interface import Answer, Request
-from lossform.solvers.normal import Solve, System, system_of
+from lossform.solvers.normal import Solve, System
+from lossform.solvers.second_order import ConeScaling
+from lossform.solvers.systems import system_of
 from lossform.terms.program import Program
 
 MOST_ITERATIONS = 200
@@ -57,8 +62,18 @@ class Direction(NamedTuple):
     du: Array
     ds: Array
     dlam: Array
+    slacks: list[Array]  # the changes in those of the cones
     primal: float  # the longest step that keeps λ positive
     dual: float  # and s
+
+
+class Newton(NamedTuple):
+    """What the predictor and the corrector share."""
+
+    solve: Solve
+    d: Array
+    scalings: list[ConeScaling]
+    gradient: Array
 
 
 class Point:
@@ -67,7 +82,7 @@ class Point:
     def __init__(self, program: Program, system: System) -> None:
         self.program, self.system, self.ends = program, system, Ends.of(program)
         width = program.hi - program.lo
-        inset = np.minimum(width / 2, 1 / max(np.count_nonzero(np.isinf(width)), 1))
+        inset = np.minimum(width / 2, 1 / max(int(np.count_nonzero(np.isinf(width) & ~program.in_cone())), 1))
         self.z, self.u = np.zeros(len(program.c)), _first_duals(program, system, inset)
         self.r = program.b - program.smoothing * self.u
         self.s = np.concatenate([(self.u - program.lo)[self.ends.lower], (program.hi - self.u)[self.ends.upper]])
@@ -78,22 +93,40 @@ class Point:
         self.smoothing = np.where(width > 0, program.smoothing + np.where(is_equation, EQUATION_SMOOTHING, 0.0), np.inf)
         self.is_linear = not (program.smoothing.any() or program.P.diagonal().any())
         self.damping = np.full(len(self.z), DAMPING)
+        self.cones = [group.rows for group in program.cones]
+        self.slacks = [second_order.interior(program.b[rows]) for rows in self.cones]
+        self.count = max(len(self.s) + sum(map(len, self.cones)), 1)
+        for rows in self.cones:
+            self.u[rows] = 0.0
+            self.u[rows[:, 0]] = -1 / len(rows)
 
     @property
     def mu(self) -> float:
-        return float(self.s @ self.lam) / max(len(self.s), 1)
+        in_cones = sum(np.vdot(slack, self.u[rows]) for rows, slack in zip(self.cones, self.slacks, strict=True))
+        return float(self.s @ self.lam - in_cones) / self.count
 
     def advance(self) -> float:
         """One predictor and corrector. Returns the share of the infeasibility that they removed."""
-        d = 1 / self.ends.added(self.smoothing, self.lam / self.s, 1)
-        solve, mu = self.system.factor(d, self.damping), self.mu
+        d, mu = 1 / self.ends.added(self.smoothing, self.lam / self.s, 1), self.mu
+        scalings = [ConeScaling.of(slack, -self.u[rows]) for rows, slack in zip(self.cones, self.slacks, strict=True)]
+        for rows, scaling in zip(self.cones, scalings, strict=True):
+            d[rows] = scaling.eta**-2
+        updates = [scaling.updates(rows) for rows, scaling in zip(self.cones, scalings, strict=True)]
         gradient = self.program.c if self.is_linear else self.program.c + self.program.P @ self.z
-        predictor = self._direction(solve, d, gradient, None)
+        newton = Newton(self.system.factor(d, self.damping, updates), d, scalings, gradient)
+
+        predictor = self._direction(newton, self.r, None)
         primal, dual = min(predictor.primal, 1.0), min(predictor.dual, 1.0)
-        reached = (self.s + dual * predictor.ds) @ (self.lam + primal * predictor.dlam) / max(len(self.s), 1)
-        centring = min(reached / (mu + TINY), 1.0) ** 3
+        reached = (self.s + dual * predictor.ds) @ (self.lam + primal * predictor.dlam)
+        for rows, slack, change in zip(self.cones, self.slacks, predictor.slacks, strict=True):
+            reached -= np.vdot(slack + primal * change, self.u[rows] + dual * predictor.du[rows])
+        aim = mu * min(reached / self.count / (mu + TINY), 1.0) ** 3
         trust = min(3 * primal, 3 * dual, 1.0)  # the second-order term misleads if the predictor was cut short
-        step = self._direction(solve, d, gradient, (centring * mu - trust * predictor.ds * predictor.dlam) / self.s)
+        target = (aim - trust * predictor.ds * predictor.dlam) / self.s
+        r = self.ends.added(self.r, target, -1)
+        for rows, scaling, change in zip(self.cones, scalings, predictor.slacks, strict=True):
+            r[rows] -= scaling.target(-self.u[rows], change, -predictor.du[rows], aim, trust)
+        step = self._direction(newton, r, target)
 
         fraction = 0.9 + 0.099 * min(step.primal, step.dual, 1.0)  # nearer to the boundary after a long step
         primal, dual = min(fraction * step.primal, 1.0), min(fraction * step.dual, 1.0)
@@ -104,21 +137,34 @@ class Point:
         )
         self.lam += primal * step.dlam
         self.s += dual * step.ds
+        self.slacks = [slack + primal * change for slack, change in zip(self.slacks, step.slacks, strict=True)]
         return min(primal, dual)
 
-    def _direction(self, solve: Solve, d: Array, gradient: Array, target: Array | None) -> Direction:
-        """Newton's step towards λ = target, or towards μ = 0."""
-        du = d * (self.r if target is None else self.ends.added(self.r, target, -1))
-        dz = solve(self.system.transposed(du + self.u) - gradient)
+    def _weighed(self, newton: Newton, values: Array) -> Array:
+        """D·values"""
+        product = newton.d * values
+        for rows, scaling in zip(self.cones, newton.scalings, strict=True):
+            product[rows] = scaling.times(values[rows], -2)
+        return product
+
+    def _direction(self, newton: Newton, r: Array, target: Array | None) -> Direction:
+        """Newton's step towards λ = target, or towards μ = 0. r has the targets added."""
+        du = self._weighed(newton, r)
+        dz = newton.solve(self.system.transposed(du + self.u) - newton.gradient)
         along = self.system.times(dz)
-        du -= d * along
+        du -= self._weighed(newton, along)
         ds = self.ends.signed(du)
         s_rate = ds / self.s
         lam_rate = -1 - s_rate if target is None else target / self.lam - 1 - s_rate
         primal, dual = (1 / (TINY - rate.min(initial=0.0)) for rate in (lam_rate, s_rate))
-        if not self.is_linear:  # the two sides are coupled, and must move together
+        changes = []
+        for rows, slack in zip(self.cones, self.slacks, strict=True):
+            changes.append(self.r[rows] - along[rows] - slack)
+            primal = min(primal, second_order.longest_step(slack, changes[-1]))
+            dual = min(dual, second_order.longest_step(-self.u[rows], -du[rows]))
+        if self.cones or not self.is_linear:  # the two sides are coupled, and must move together
             primal = dual = min(primal, dual)
-        return Direction(dz, along, du, ds, lam_rate * self.lam, primal, dual)
+        return Direction(dz, along, du, ds, lam_rate * self.lam, changes, primal, dual)
 
 
 def interior_point(request: Request, shrink: float) -> Answer:
@@ -131,10 +177,10 @@ def interior_point(request: Request, shrink: float) -> Answer:
         if not length < (request.longest_step if iteration > SETTLING else DIVERGED):
             return Answer(None, point.u, "solver_error" if np.isnan(length) else "unbounded", iteration)
         if mu <= shrink * first and infeasibility <= shrink:
-            return Answer(point.z, point.u, "optimal", iteration)
+            return Answer(point.z, point.u, "optimal", iteration, system=point.system)
         if request.options.expired or mu > DIVERGED * first:
             break
-    return Answer(point.z, point.u, "user_limit", iteration)
+    return Answer(point.z, point.u, "user_limit", iteration, system=point.system)
 
 
 def _first_duals(program: Program, system: System, inset: Array) -> Array:

@@ -5,12 +5,13 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.solvers.interior_point import interior_point
-from lossform.solvers.normal import system_of
+from lossform.solvers.systems import system_of
 
 SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
 FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
 WARM = 1e-4  # an error from which Newton's method alone converges
 HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
+SPARSE_HANDOVER = 1e-10  # with thousands of active rows, the closest call is closer
 
 MOST_GUESSES = 16
 GUESS_STEP = 0.5  # σ for a kink: its dual and its residual count alike in the guess
@@ -24,15 +25,23 @@ def solve(request: Request) -> Answer:
     if len(program.integer):
         raise Unsupported("native")
     start = Answer(np.zeros(len(program.c)), request.u, "optimal")
-    if program.cones or not len(request.u):
+    if any(group.kind != "soc" for group in program.cones) or not len(request.u):
         return start
     kinks = np.count_nonzero(program.smoothing * np.minimum(program.hi - program.lo, 1.0) <= SHARP)
     bends = program.P.diagonal().any() or program.smoothing.any()
-    if bends and kinks <= FEW_KINKS * len(program.c) and (answer := active_set(request)):
+    if (
+        program.is_dense
+        and not program.cones
+        and bends
+        and kinks <= FEW_KINKS * len(program.c)
+        and (answer := active_set(request))
+    ):
         return answer
     if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
         return start
-    return interior_point(request, 10 * options.tol if options.rough else HANDOVER)
+    handover = HANDOVER if program.is_dense else SPARSE_HANDOVER
+    answer = interior_point(request, 10 * options.tol if options.rough else handover)
+    return start if program.cones and answer.z is None else answer  # where cones only touch, there is no interior
 
 
 def active_set(request: Request) -> Answer | None:

@@ -13,7 +13,8 @@ from scipy.optimize import brentq
 from lossform.data.arrays import TINY, Array, row_max
 from lossform.solvers.interface import Answer, Request
 from lossform.solvers.kkt import NEGLIGIBLE
-from lossform.solvers.normal import LowRank, system_of
+from lossform.solvers.normal import LowRank, System
+from lossform.solvers.systems import system_of
 from lossform.terms.cones import polar_derivative, project
 from lossform.terms.program import Program
 
@@ -34,11 +35,17 @@ FLAT = 0.02  # the line search ends where the slope is this share of the first
 
 
 def polish(
-    request: Request, z: Array, u: Array, error: float, max_steps: int = MOST_STEPS, aim: float = EXACT
+    request: Request,
+    z: Array,
+    u: Array,
+    error: float,
+    max_steps: int = MOST_STEPS,
+    aim: float = EXACT,
+    system: System | None = None,
 ) -> Answer:
     """Improve (z, u), whose error is about `error`."""
     program, normalisers, options = request.program, request.normalisers, request.options
-    system, smoothing = system_of(program), program.smoothing
+    system, smoothing = system or system_of(program), program.smoothing
     aim = ROUGH if options.rough else min(max(aim, EXACT_IN_CONES if program.cones else 0.0), options.tol / 10)
     strength = SIGMA_RANGE[0] + min(1 / np.sqrt(error + TINY), SIGMA_RANGE[1])
     r, gradient = program.b - system.times(z), program.P @ z + program.c  # updated by steps, to keep their digits
@@ -62,7 +69,7 @@ def polish(
             best = Answer(z, v, "optimal" if error <= options.tol else "user_limit", 0, error)
         patience = PATIENCE_WITHIN_TOL if best.error < options.tol / 10 else PATIENCE
         if not error > aim or idle > patience or steps >= max_steps or (steps and options.expired):
-            return best._replace(iterations=steps)
+            return best._replace(iterations=steps, system=system)
 
         if dual <= primal / 10 or inner_steps >= MOST_INNER_STEPS:  # the inner problem is solved well enough
             rise = FAST_RISE if inner_steps <= FEW_STEPS else SLOW_RISE

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
+from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.constraints import Constraint, Limit
 from lossform.terms.losses import L2, Loss
@@ -17,7 +18,7 @@ from lossform.terms.reading import read_bounds
 from lossform.terms.row_loss import ResidualBound, RowLoss
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe
-from lossform.terms.trees import calling, declare, nodes, text, uses, vetted
+from lossform.terms.trees import calling, declare, nodes, substitute, text, uses, vetted
 
 
 class Terms(NamedTuple):
@@ -100,6 +101,14 @@ class Declaration:
         rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.bounds]
         return costs + [(f"the constraint {rule.what}", rule.form) for rule in rules]
 
+    def without_bounds(self, weights: Array | None) -> "Declaration":
+        """With the bounds on the residuals as constraints like any other."""
+        rules = (
+            rule._replace(form=on_present_rows(rule.form, self.m, weights), bounds=None) if rule.bounds else rule
+            for rule in self.rules
+        )
+        return replace(self, rules=tuple(rules))
+
     def constraints_alone(self) -> "Declaration":
         """Least squares under this model's constraints and the domains of its terms, such as those of logs."""
         costs = [(cost.what, cost.form) for cost in self.costs if not isinstance(cost.form, Program)]
@@ -140,6 +149,14 @@ def constraints_of(name: Any, function: Any, m: Symbols, fast: bool = False) -> 
     with calling(what):
         given = function(m)
     return [(key, vetted(form, what)) for key, form in _flatten(name, given, what)]
+
+
+def on_present_rows(constraint: cp.Constraint, m: Symbols, weights: Array | None) -> cp.Constraint:
+    """A constraint that treats every row alike does not hold for rows of weight 0."""
+    if weights is None or weights.all() or not read_bounds(constraint, m.residuals):
+        return constraint
+    index = np.where(weights > 0, np.arange(m.n), weights.argmax())
+    return substitute(constraint, {m.residuals.id: m.residuals[index]})
 
 
 def _domain(tree: Any) -> list[Any]:

@@ -34,14 +34,18 @@ class Unreadable(Exception):
     """The expression is not one function, finite everywhere, applied to each residual."""
 
 
-def formula(node: Any, r: cp.Variable) -> Formula:
+def formula(node: Any, r: Any, edge: Callable[[Formula], float] | None = None) -> Formula:
+    """With `edge`, each entry may have constants of its own, and atoms may have a limited domain. Given an atom's
+    argument, `edge` says below what value a parabola is to stand for it; 0 leaves it exact, and NaN outside."""
     if node is r:
         return Formula(_identity, (), 1)
     if node.is_constant():
-        values = np.asarray(dense(node.value))
-        if values.min() != values.max():
+        values = np.asarray(dense(node.value), dtype=float)
+        if values.min() == values.max():
+            return Formula(partial(_constant, float(values.flat[0])), (), 0)
+        if edge is None or values.shape != r.shape:
             raise Unreadable
-        return Formula(partial(_constant, float(values.flat[0])), (), 0)
+        return Formula(partial(_constant, values.ravel()), (), 0)
     kind, children = kind_of(node), node.args
     if node.shape != r.shape or not children:
         raise Unreadable
@@ -49,9 +53,13 @@ def formula(node: Any, r: cp.Variable) -> Formula:
         kind, children = f"{kind} of rows", [line for block in children[0].args for line in _lines(block)]
         if getattr(node, "p", 2) != 2:
             raise Unreadable
-    args = tuple(formula(child, r) for child in children)
-    degree = max(arg.degree for arg in args)
-    if kind == "Power" and (p := scalar(node.p.value)) >= 1:
+    if edge and kind in ("kl_div", "rel_entr") and any(child.is_constant() for child in children):
+        return formula(_relative_entropy(kind, *children), r, edge)
+    args = tuple(formula(child, r, edge) for child in children)
+    degree, p = max(arg.degree for arg in args), scalar(node.p.value) if kind == "Power" else np.nan
+    if kind == "multiply" and args[0].degree:
+        args = args[::-1]
+    if p >= 1:
         return Formula(partial(_power, p), args, degree * p if p in (1, 2) else np.inf)
     if kind == "HuberAtom" and node.M.is_constant():
         return Formula(partial(_huber, scalar(node.M.value)), args, 2 * degree)
@@ -59,7 +67,29 @@ def formula(node: Any, r: cp.Variable) -> Formula:
         return Formula(PIECEWISE_LINEAR[kind], args, degree)
     if kind in SMOOTH:
         return Formula(SMOOTH[kind], args, np.inf)
+    if edge and kind == "log1p":
+        return formula(cp.log(1 + children[0]), r, edge)
+    if edge and (p < 1 or kind in OF_POSITIVE):
+        function = partial(_root, p) if p < 1 else OF_POSITIVE[kind]
+        return Formula(partial(_of_positive, function, edge(args[0])), args, np.inf)
     raise Unreadable
+
+
+def argument_of(node: Any) -> Any:
+    """The affine expression to whose entries the node applies a function, if it is such a node."""
+    if node.is_affine() and kind_of(node) != "Vstack":
+        varying = [arg for arg in node.args if not arg.is_constant()]
+        if kind_of(node) not in PIECEWISE_LINEAR or len(varying) != 1 or varying[0].shape != node.shape:
+            return node
+    if not node.args:
+        raise Unreadable
+    return argument_of(next(arg for arg in node.args if not arg.is_constant()))
+
+
+def _relative_entropy(kind: str, a: Any, b: Any) -> Any:
+    """a·log(a/b), and for `kl_div` also b − a, where one of the two is constant."""
+    entropy = -cp.entr(a) - cp.multiply(a, cp.log(b))
+    return entropy - a + b if kind == "kl_div" else entropy
 
 
 def _lines(block: Any) -> list[Any]:
@@ -75,7 +105,7 @@ def _identity(r: Array) -> Jet:
     return Jet(r, 1.0, 0.0)
 
 
-def _constant(value: float, r: Array) -> Jet:
+def _constant(value: Any, r: Array) -> Jet:
     return Jet(value, 0.0, 0.0)
 
 
@@ -98,10 +128,9 @@ def _negate(marks: Marks, x: Jet) -> Jet:
     return Jet(-x.value, -x.slope, -x.curvature)
 
 
-def _multiply(marks: Marks, a: Jet, b: Jet) -> Jet:
-    """One factor is a constant, as the expression is convex."""
-    k, x = (a.value, b) if np.ndim(a.value) == 0 else (b.value, a)
-    return Jet(k * x.value, k * x.slope, k * x.curvature)
+def _multiply(marks: Marks, k: Jet, x: Jet) -> Jet:
+    """The first factor is a constant."""
+    return Jet(k.value * x.value, k.value * x.slope, k.value * x.curvature)
 
 
 def _divide(marks: Marks, x: Jet, k: Jet) -> Jet:
@@ -168,7 +197,28 @@ def _norm(marks: Marks, *terms: Jet) -> Jet:
     return reduce(hypot, terms, Jet(0.0, 0.0, 0.0))
 
 
-# By the name of CVXPY's class. Atoms with a restricted domain, such as log, are left to CVXPY.
+def _log(x: Array) -> Jet:
+    return Jet(np.log(x), 1 / x, -1 / x**2)
+
+
+def _entropy(x: Array) -> Jet:
+    return Jet(-x * np.log(x), -np.log(x) - 1, -1 / x)
+
+
+def _root(p: float, x: Array) -> Jet:
+    value = x**p
+    return Jet(value, p * value / x, p * (p - 1) * value / x**2)
+
+
+def _of_positive(function: Callable[[Array], Jet], edge: float, marks: Marks, x: Jet) -> Jet:
+    """Below a positive edge, the function's Taylor parabola at that edge."""
+    inside = np.where(x.value > edge, x.value, edge or np.nan)
+    (value, slope, curvature), beyond = function(inside), x.value - inside
+    return _chain(x, value + beyond * (slope + beyond * curvature / 2), slope + beyond * curvature, curvature)
+
+
+# By the name of CVXPY's class.
+OF_POSITIVE = {"log": _log, "entr": _entropy}
 PIECEWISE_LINEAR: dict[str, Callable[..., Jet]] = {
     "AddExpression": _add,
     "NegExpression": _negate,

@@ -43,6 +43,8 @@ class Loss(Term):
     def of(cls, value: Any) -> "Loss":
         if isinstance(value, Loss):
             return value
+        if value is None:
+            return NoLoss()
         require_function(value, "loss", "one such as lf.Huber(), or a function such as lambda r: cp.abs(r)")
         return OwnLoss(value)
 
@@ -80,6 +82,17 @@ class LossSum(Sum, Loss):
 
     def at_scale(self, median: float) -> Loss:
         return LossSum(tuple((k, term.at_scale(median)) for k, term in self.terms))
+
+
+@dataclass(frozen=True)
+class NoLoss(Loss):
+    """For a model in which the data enters only through penalties or constraints."""
+
+    def __call__(self, r: Any) -> Any:
+        return 0 * r
+
+    def structure(self, n: int) -> RowLoss:
+        return RowLoss()
 
 
 @dataclass(frozen=True)

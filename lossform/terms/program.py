@@ -100,10 +100,16 @@ class Program(NamedTuple):
         return self._replace(b=np.where(idle, 0.0, self.b), lo=np.where(idle, 0.0, self.lo))
 
     def substituted(self, M: Matrix) -> "Program":
-        """The program in x, where z = M·x."""
+        """The program in x, where z = M·x. A vector stands for a diagonal M."""
+        if M.ndim == 1 and self.is_dense:
+            return self._replace(P=self.P * np.outer(M, M), c=self.c * M, A=self.A * M)
+        if M.ndim == 1:
+            M = sparse.diags_array(M)
         if sparse.issparse(self.A):
             M = sparse.csr_array(M)
-        return self._replace(P=M.T @ self.P @ M, c=self.c @ M, A=self.A @ M)
+        return self._replace(
+            P=M.T @ (self.P @ M) if self.is_dense else sparse.csr_array(M.T @ self.P @ M), c=self.c @ M, A=self.A @ M
+        )
 
     def with_quadratic(self, H: Array) -> "Program":
         """With ½zᵀHz added, on the first variables."""

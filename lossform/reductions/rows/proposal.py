@@ -48,7 +48,8 @@ class Proposal(NamedTuple):
         yield self._solution(tidy, subproblem.split(cleaned))
         if (cleaned != u).any() or (tidy != x).any():
             yield self._solution(x, duals)
-        effects = np.abs(x[: problem.regulariser.d]) * problem.column_scales
+        d, scales = problem.regulariser.d, problem.column_scales
+        effects = np.abs(x[:d]) * np.where(scales > 0, scales, iterate.scale.spread / problem.scaling.sizes[:d])
         points = []
         for floor in (EXACT_FIT * iterate.scale.noise, problem.options.tol * iterate.scale.spread):
             is_noise = np.pad((effects > 0) & (effects <= floor), (0, len(x) - len(effects)))

@@ -71,7 +71,7 @@ class ScaledProblem:
         """The size of each column of the design. Its offset counts if it depends on others: θ could drift along it."""
         sizes = self.scaling.design_norms.copy()
         sizes[1:] *= 2  # a coefficient's term, and the intercept's that cancels it
-        dependent = self.survey.shape.unidentified(np.zeros(len(sizes) - 1, dtype=bool)) + 1
+        dependent = self.survey.shape.unidentified() + 1
         sizes[dependent] += np.abs(self.survey.origin[dependent])
         return sizes
 

@@ -1,0 +1,192 @@
+"""The normal equations of a sparse program. Full columns and long rows would fill them, so those form a border:
+
+    ⎡ S   B ⎤     S from the short rows in the other columns,
+    ⎣ Bᵀ  C ⎦     B and C dense.
+
+S is factorised, and the border is solved by its Schur complement. For wide data that is Woodbury's identity.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import qdldl
+from scipy import sparse
+from scipy.linalg import lapack
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from lossform.data.arrays import MEMORY_LIMIT, Array, Matrix, require_memory, scale_rows
+from lossform.solvers.normal import SHIFTS, LowRank, Solve, cholesky, failed
+
+LONG_ROW = 32  # entries; the products of a longer row's pairs cost more than a place in the border
+FULL_SHARE = 0.1  # of the rows, above which a column is stored as a dense one
+MOST_PAIRS = 12  # for each entry of A, up to which the map from D to S is stored
+MANY_NEIGHBOURS, DENSE_SPEEDUP = 30, 100  # of a column in S, from which it may fill; and LAPACK's speed over qdldl's
+SHIFT = SHIFTS[0]
+REMEDY = "Use fewer dense columns, or terms that each involve only a few coefficients."
+
+
+class SparseSystem:
+    def __init__(self, P: Matrix, A: Matrix) -> None:
+        self.P, self.A, self.AT, (m, k) = P, A, A.T, A.shape
+        counts = np.bincount(A.indices, minlength=k)
+        is_full = counts > max(FULL_SHARE * m, 10 * np.sqrt(k))  # the second is the rule of the AMD ordering
+        if is_full.any() and np.count_nonzero(is_full) > np.median(counts[is_full]):  # a wide block: its rows are fewer
+            is_full[:] = False
+        self.full, self.thin = np.flatnonzero(is_full), np.flatnonzero(~is_full)
+        thin = A[:, self.thin] if len(self.full) else A
+        is_long = np.diff(thin.indptr) > LONG_ROW
+        if np.count_nonzero(is_long) > len(self.thin) or thin[is_long].nnz < FULL_SHARE / 10 * is_long.sum() ** 2:
+            is_long[:] = False  # so many that the border would be the larger matrix
+        self.long, self.short = np.flatnonzero(is_long), np.flatnonzero(~is_long) if is_long.any() else slice(None)
+        border = len(self.full) + len(self.long)
+        require_memory(3 * border * (border + k) + 2 * m * len(self.full), "The dense part of this fit", REMEDY)
+        self.long_rows = A[self.long].toarray()
+        self.F = A[:, self.full][self.short].toarray() if len(self.full) else np.empty((m - len(self.long), 0))
+        self.P_full = P[:, self.full].toarray()
+        P_thin = P[self.thin][:, self.thin] if len(self.full) else P
+        self.core = _Core(P_thin, thin[self.short] if len(self.long) else thin)
+
+    def times(self, z: Array) -> Array:
+        return self.A @ z
+
+    def transposed(self, u: Array) -> Array:
+        return self.AT @ u
+
+    def factor(self, d: Array, damping: Array, updates: Sequence[LowRank] = ()) -> Solve:
+        V, values = _as_rows(self.A, updates)
+        rows, weights, extra = self.long_rows[d[self.long] != 0], d[self.long][d[self.long] != 0], None
+        if len(values) > max(LONG_ROW, len(self.long)):  # many small cones
+            extra = sparse.csr_array(V.T @ scale_rows(V, values))
+        elif len(values):
+            rows, weights = np.vstack([rows, V.toarray()]), np.append(weights, values)
+        full, thin, d = self.full, self.thin, d[self.short]
+        if not (len(full) or len(rows)):
+            return self.core.factor(d, damping, extra)
+
+        solve_thin = self.core.factor(d, damping[thin], None if extra is None else extra[thin][:, thin])
+        weighted, H_full = self.F * d[:, None], self.P_full + (0.0 if extra is None else extra[:, full].toarray())
+        corner = self.F.T @ weighted + H_full[full]
+        corner += np.diag(damping[full] + SHIFT * corner.diagonal())
+        B = np.hstack([self.core.AT @ weighted + H_full[thin], rows[:, thin].T])
+        C = np.block([[corner, rows[:, full].T], [rows[:, full], np.diag(-1 / weights)]])
+        eliminated = solve_thin(B)
+        lu, pivots, _ = lapack.dgetrf(C - B.T @ eliminated)
+
+        def solve(rhs: Array) -> Array:
+            x, first = np.empty(len(rhs)), solve_thin(rhs[thin])
+            border = lapack.dgetrs(lu, pivots, np.append(rhs[full], np.zeros(len(rows))) - first @ B)[0]
+            x[thin], x[full] = first - eliminated @ border, border[: len(full)]
+            return x
+
+        def refined(rhs: Array) -> Array:
+            """Woodbury's identity loses digits where S is small beside the long rows, so take one more step."""
+            x = solve(rhs)
+            product = self.P @ x + damping * x + (weights * (rows @ x)) @ rows
+            along = np.zeros(self.A.shape[0])
+            along[self.short] = d * (self.A @ x)[self.short]
+            return x + solve(rhs - product - self.AT @ along - (0.0 if extra is None else extra @ x))
+
+        return refined if len(rows) else solve
+
+
+class _Core:
+    """S = P + AᵀDA + diag(damping). Its entries are a fixed linear map of D, and its ordering is found once."""
+
+    def __init__(self, P: Matrix, A: Matrix) -> None:
+        self.P, self.A, self.AT, self.k = P, A, A.T, A.shape[1]
+        self.lengths = np.diff(A.indptr).astype(np.int64)
+        self.is_diagonal = self.lengths.max(initial=0) <= 1 and not sparse.triu(P, 1).nnz
+        self.ldl: qdldl.Solver | None = None
+
+    def factor(self, d: Array, damping: Array, extra: Matrix | None) -> Solve:
+        """The solve also takes a matrix of right-hand sides. It is valid until the next factorisation."""
+        if not self.k:
+            return lambda rhs: rhs
+        if self.is_diagonal and extra is None:
+            diagonal = self._squares @ d + self._own + damping
+            return lambda rhs: (rhs.T / diagonal).T
+        if extra is None and self._is_mapped:
+            S, ldl = self._mapped(d, damping), self.ldl
+        else:
+            S, ldl = self.P + self.AT @ scale_rows(self.A, d) + (0 if extra is None else extra), None
+            S = S + sparse.diags_array(damping + SHIFT * S.diagonal())
+            if self._fills:
+                return _by_columns(cholesky(S.toarray()))
+            S = sparse.csc_matrix(sparse.triu(S))
+        try:
+            if ldl is None:
+                ldl = qdldl.Solver(S, upper=True)
+            else:
+                ldl.update(S, upper=True)
+        except (ValueError, RuntimeError):  # a zero pivot
+            return failed
+        self.ldl = ldl if extra is None else None
+        return _by_columns(ldl.solve)
+
+    @cached_property
+    def _squares(self) -> Matrix:
+        return self.A.power(2).T
+
+    @cached_property
+    def _own(self) -> Array:
+        return self.P.diagonal()
+
+    @cached_property
+    def _is_mapped(self) -> bool:
+        return self.lengths @ self.lengths <= 2 * MOST_PAIRS * self.A.nnz and not self._fills
+
+    @cached_property
+    def _fills(self) -> bool:
+        """Whether a dense factorisation is the faster, by the envelope of S in a good ordering."""
+        if 4 * 8 * self.k**2 > MEMORY_LIMIT or self.lengths @ self.lengths < MANY_NEIGHBOURS * self.k:
+            return False
+        S = sparse.csr_array(abs(self.AT) @ abs(self.A) + sparse.eye_array(self.k))
+        if np.median(np.diff(S.indptr)) < MANY_NEIGHBOURS:
+            return False
+        place = reverse_cuthill_mckee(S, symmetric_mode=True).argsort()
+        widths = (place - np.minimum.reduceat(place[S.indices], S.indptr[:-1])).astype(float)
+        return bool(DENSE_SPEEDUP * widths @ widths > self.k**3)
+
+    @cached_property
+    def _map(self) -> tuple[Matrix, Array, Matrix, Array]:
+        """S's upper triangle; P's entries in it; and the map to its entries from D in the given order of the rows."""
+        A, k, P = self.A.sorted_indices(), self.k, sparse.coo_array(sparse.triu(self.P))
+        order = self.lengths.argsort(kind="stable")
+        keys, products = [], []
+        for length in np.flatnonzero(np.bincount(self.lengths)):
+            places = A.indptr[:-1][self.lengths == length, None] + np.arange(length)
+            columns, entries, (i, j) = A.indices[places].astype(np.int64), A.data[places], np.triu_indices(length)
+            keys.append((columns[:, j] * k + columns[:, i]).ravel())
+            products.append((entries[:, i] * entries[:, j]).ravel())
+        count = sum(map(len, keys))
+        keys += [P.col.astype(np.int64) * k + P.row, np.arange(k) * (k + 1)]
+        pattern, slots = np.unique(np.concatenate(keys), return_inverse=True)
+        S = sparse.csc_matrix((np.ones(len(pattern)), pattern % k, pattern.searchsorted(np.arange(k + 1) * k)), (k, k))
+        ends = np.append(0, (self.lengths * (self.lengths + 1) // 2)[order].cumsum())
+        to_entries = sparse.csc_array((np.concatenate(products), slots[:count], ends), (len(pattern), len(order)))
+        return S, np.bincount(slots[count : count + P.nnz], P.data, len(pattern)), to_entries, order
+
+    def _mapped(self, d: Array, damping: Array) -> Matrix:
+        S, own, to_entries, order = self._map
+        S.data = to_entries @ d[order] + own
+        diagonal = S.indptr[1:] - 1
+        S.data[diagonal] += damping + SHIFT * S.data[diagonal]
+        return S
+
+
+def _by_columns(solve: Solve) -> Solve:
+    return lambda rhs: solve(rhs) if rhs.ndim == 1 else np.column_stack([solve(column) for column in rhs.T])
+
+
+def _as_rows(A: Matrix, updates: Sequence[LowRank]) -> tuple[Matrix, Array]:
+    """V and λ, where the updates add Vᵀ·diag(λ)·V."""
+    if not updates:
+        return None, np.empty(0)
+    blocks = []
+    for rows, values, vectors in updates:
+        places = np.broadcast_to(rows[:, None], vectors.shape).ravel()
+        ends = np.arange(values.size + 1) * vectors.shape[2]
+        blocks.append(sparse.csr_array((vectors.ravel(), places, ends), shape=(values.size, A.shape[0])))
+    values = np.concatenate([update.values.ravel() for update in updates])
+    return sparse.vstack(blocks, format="csr")[values != 0] @ A, values[values != 0]
