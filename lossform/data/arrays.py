@@ -21,14 +21,29 @@ def dense(A: Matrix) -> Array:
 
 
 def scale_rows(A: Matrix, factors: Array) -> Matrix:
-    return A * factors[:, None] if isinstance(A, np.ndarray) else sparse.diags_array(factors) @ A
+    if isinstance(A, np.ndarray):
+        return A * factors[:, None]
+    A = sparse.csr_array(A)
+    return sparse.csr_array((A.data * factors.repeat(np.diff(A.indptr)), A.indices.copy(), A.indptr.copy()), A.shape)
 
 
 def row_max(A: Matrix) -> Array:
     """The largest magnitude in each row."""
     if isinstance(A, np.ndarray) or 0 in A.shape:
         return np.abs(dense(A)).max(axis=1, initial=0.0)
-    return abs(A).max(axis=1).toarray().ravel()
+    A, largest = sparse.csr_array(A), np.zeros(A.shape[0])
+    is_filled = np.diff(A.indptr) > 0
+    largest[is_filled] = np.maximum.reduceat(np.abs(A.data), A.indptr[:-1][is_filled])
+    return largest
+
+
+def nonzeros(A: Matrix) -> tuple[Array, Array, Array]:
+    """The row, column and value of each entry that is not 0, row by row."""
+    if isinstance(A, np.ndarray):
+        row, column = A.nonzero()
+        return row, column, A[row, column]
+    A = sparse.coo_array(sparse.csr_array(A))
+    return A.row[A.data != 0], A.col[A.data != 0], A.data[A.data != 0]
 
 
 def identity(size: int, is_dense: bool) -> Matrix:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from lossform.compiler.recognition import as_built_in
 from lossform.data.rows import Rows
 from lossform.data.survey import Centred, Survey, centre, survey
 from lossform.errors import InputError
@@ -43,6 +44,8 @@ class Problem:
             raise InputError("X is empty and the model has no intercept, so nothing can be fitted. Give a column.")
         m = Symbols(data.rows.n, data.rows.p, data.rows.names, terms.intercept)
         declared = Declaration.of(terms, m)
+        if not m.is_dense and (built_in := as_built_in(terms, declared)) is not terms:
+            terms, declared = built_in, Declaration.of(built_in, m)
         if data.rows.w is not None:
             declared.require_weighable()
         return cls(terms, data, declared)

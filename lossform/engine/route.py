@@ -7,8 +7,6 @@ from scipy import sparse
 
 from lossform.data.survey import MAX_INFLATION, Survey, is_small
 from lossform.data.threads import own_threads
-from lossform.terms.constraints import Limit
-from lossform.terms.declaration import Declaration
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.reductions.candidate import Candidate, Start
@@ -18,6 +16,8 @@ from lossform.reductions.direct import direct_candidates
 from lossform.reductions.row_space import row_space_candidates, suits_row_space
 from lossform.result import Effort
 from lossform.solvers.interface import Options
+from lossform.terms.constraints import Limit
+from lossform.terms.declaration import Declaration
 
 WIDE = 150  # columns, below which a fit to all of them costs less than a second fit to some
 MANY_COLUMNS = 2000  # above which one dense factorisation takes a good part of a second

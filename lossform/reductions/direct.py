@@ -164,7 +164,7 @@ def _scale_columns(A: Matrix, scales: Array) -> Matrix:
 def _unit(program: Program, spread: float) -> float:
     """The size of a step: that of a typical residual, but no less than a thousandth of y's spread."""
     sizes = np.abs(program.b[program.b != 0])
-    return max(float(np.median(sizes)), spread / 1000) if len(sizes) else spread
+    return max(float(np.quantile(sizes, 0.75)), spread / 1000) if len(sizes) else spread
 
 
 def _dual_unit(program: Program, unit: float) -> float:

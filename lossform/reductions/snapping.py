@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, nonzeros
 from lossform.terms.program import Program
 
 VANISHED = 1e-10  # of its expected size, below which a variable is 0 if its whole row or cone is
@@ -17,7 +17,7 @@ class Snapper:
     def __init__(self, program: Program, d: int) -> None:
         """Only the first d variables are put on their bounds, or tied to each other."""
         self.program, self.pattern = program, (program.A != 0).astype(float)
-        row, column, entries = _entries(program)
+        row, column, entries = nonzeros(program.A)
         counts, outside = (np.bincount(index, minlength=len(program.b)) for index in (row, row[column >= d]))
         plain = (outside == 0) & ~program.in_cone()
         is_single, is_pair = plain & (counts == 1), plain & (counts == 2) & (program.b == 0)
@@ -69,12 +69,3 @@ class Snapper:
                 leads = errors[i] < errors[j]
                 x[j[leads]] = x[i[leads]] * (-gains[leads, source] / gains[leads, target])
                 errors[j[leads]] = errors[i[leads]]
-
-
-def _entries(program: Program) -> tuple[Array, Array, Array]:
-    """The row, column and value of each entry of A that is not 0, row by row."""
-    if program.is_dense:
-        row, column = program.A.nonzero()
-        return row, column, program.A[row, column]
-    A = sparse.coo_array(program.A)
-    return A.row[A.data != 0], A.col[A.data != 0], A.data[A.data != 0]

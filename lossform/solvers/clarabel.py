@@ -7,6 +7,7 @@ import clarabel
 import numpy as np
 from scipy import sparse
 
+from lossform.data.arrays import nonzeros
 from lossform.errors import InputError
 from lossform.solvers.external import dual_factor, seconds_allowed, waiting
 from lossform.solvers.interface import Answer, Request, Unsupported
@@ -69,20 +70,26 @@ def _conic(program: Program) -> tuple[tuple[Any, ...], Any]:
     below = np.flatnonzero(np.isfinite(lo))
     index = np.concatenate([soft, above, below])
     entries = np.concatenate([np.sqrt(smoothing[soft]), np.ones(len(above)), -np.ones(len(below))])
-    parts = sparse.csr_array((entries, (index, np.arange(len(index)))), shape=(m, len(index)))
-    A = sparse.hstack([sparse.csr_array(program.A), parts], format="csr")
 
     equations, inequalities = np.flatnonzero(~is_inequality & ~program.in_cone()), np.flatnonzero(is_inequality)
     rows = np.concatenate([equations, inequalities, *(_ordered(group).ravel() for group in program.cones)])
     cones = [clarabel.ZeroConeT(len(equations)), clarabel.NonnegativeConeT(len(inequalities))]
     cones += [cone for group in program.cones for cone in _cones(group)]
     signed = len(above) + len(below)
-    signs = -sparse.eye_array(signed, A.shape[1], k=A.shape[1] - signed)
-    curvatures = sparse.diags_array(np.append(np.ones(len(soft)), np.zeros(signed)), shape=(len(index),) * 2)
+    k, width, place = len(program.c), len(program.c) + len(index), np.empty(m, dtype=np.intp)
+    place[rows] = np.arange(m)
+    (i, j, values), parts = nonzeros(program.A), k + np.arange(len(index))
+    A = (
+        np.concatenate([values, entries, -np.ones(signed)]),
+        (np.concatenate([place[i], place[index], m + np.arange(signed)]), np.r_[j, parts, parts[len(soft) :]]),
+    )
+    i, j, values = nonzeros(program.P)
+    upper, softs = i <= j, parts[: len(soft)]
+    P = np.append(values[upper], np.ones(len(soft))), (np.append(i[upper], softs), np.append(j[upper], softs))
     problem = (
-        sparse.csc_matrix(sparse.block_diag([sparse.triu(sparse.csr_array(program.P)), curvatures])),
+        sparse.csc_matrix(P, shape=(width, width)),
         np.concatenate([program.c, np.zeros(len(soft)), hi[above], -lo[below]]),
-        sparse.csc_matrix(sparse.vstack([A[rows], signs])),
+        sparse.csc_matrix(A, shape=(m + signed, width)),
         np.append(program.b[rows], np.zeros(signed)),
         [*cones, clarabel.NonnegativeConeT(signed)],
     )

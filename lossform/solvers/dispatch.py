@@ -13,6 +13,7 @@ from lossform.solvers.polish import polish
 
 BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve, "clarabel": clarabel.solve}
 
+SMALL = 4000  # entries, below which Python's overhead on cones costs more than Clarabel's sparse algebra
 SPARSE_STEPS, SPARSE_AIM = 40, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
 
 
@@ -64,6 +65,8 @@ def _candidates(request: Request) -> list[str]:
         return ["clarabel", *simplex, "scs"]
     if options.rough:
         return ["native"]
+    if program.cones and program.is_dense and program.A.size < SMALL and not request.u.any():
+        return ["clarabel", "native"]
     return ["native", "clarabel", *simplex]
 
 

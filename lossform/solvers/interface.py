@@ -45,12 +45,13 @@ class Request(NamedTuple):
     normalisers: Normalisers
     options: Options
     longest_step: float = UNBOUNDED_STEP  # a longer one counts as unbounded
+    is_cold: bool = False  # whether z = 0 says nothing about which rows are near their breaks
 
     @classmethod
     def of(cls, program: Program, options: Options) -> "Request":
         """From a cold start, with every error measured against 1."""
         m, k = program.A.shape
-        return cls(program, np.zeros(m), Normalisers(np.ones(m), np.ones(k), np.ones(k)), options)
+        return cls(program, np.zeros(m), Normalisers(np.ones(m), np.ones(k), np.ones(k)), options, is_cold=True)
 
     def error(self, z: Array, u: Array) -> float:
         program = self.program.centred(z)

@@ -23,8 +23,11 @@ MOST_ITERATIONS = 200
 SETTLING = 10  # iterations, during which a long step says nothing about boundedness
 DIVERGED = 1e12
 DAMPING = 1e-11  # of the variables, so that one which no row holds stays put
-EQUATION_SMOOTHING = 1e-9  # an equation has no barrier to give it a finite weight
+EQUATION_SMOOTHING = 1e-8  # an equation has no barrier to give it a finite weight
 INSET = 0.002  # of its box, by which a starting dual stays inside
+COLD_DUAL = 10.0  # it costs few iterations to shrink a dual, and many to grow one
+COLD_RANGE = (1.0, 30.0)  # of the residuals in the starting μ, from afar
+STALLED, NEARLY_DONE = 0.01, 1e-4  # so short a step, once μ has shrunk this far, is due to rounding
 RESIDUAL_RANGE = (1e-6, 3.0)  # in the starting μ, so that neither zeros nor outliers set it
 
 
@@ -79,15 +82,17 @@ class Newton(NamedTuple):
 class Point:
     """The iterate, which `advance` moves. r is b − Az − smoothing·u."""
 
-    def __init__(self, program: Program, system: System) -> None:
+    def __init__(self, program: Program, system: System, is_cold: bool) -> None:
         self.program, self.system, self.ends = program, system, Ends.of(program)
         width = program.hi - program.lo
-        inset = np.minimum(width / 2, 1 / max(int(np.count_nonzero(np.isinf(width) & ~program.in_cone())), 1))
+        # In a step from a good point, the duals of the constraints add up to about 1. From afar, each may be 1.
+        constraints = max(int(np.count_nonzero(np.isinf(width) & ~program.in_cone())), 1)
+        inset = np.minimum(width / 2, COLD_DUAL if is_cold else 1 / constraints)
         self.z, self.u = np.zeros(len(program.c)), _first_duals(program, system, inset)
         self.r = program.b - program.smoothing * self.u
         self.s = np.concatenate([(self.u - program.lo)[self.ends.lower], (program.hi - self.u)[self.ends.upper]])
         room = np.minimum(inset, np.minimum(self.u - program.lo, program.hi - self.u))
-        mu = np.abs(program.b).clip(*RESIDUAL_RANGE) @ room / max(len(room), 1)
+        mu = np.abs(program.b).clip(*COLD_RANGE if is_cold else RESIDUAL_RANGE) @ room / max(len(room), 1)
         self.lam = np.maximum(-self.ends.signed(program.b), 0.0) + mu / self.s
         is_equation = np.isinf(program.lo) & np.isinf(program.hi)
         self.smoothing = np.where(width > 0, program.smoothing + np.where(is_equation, EQUATION_SMOOTHING, 0.0), np.inf)
@@ -169,10 +174,14 @@ class Point:
 
 def interior_point(request: Request, shrink: float) -> Answer:
     """Run until μ and the infeasibility have both shrunk by this factor."""
-    point = Point(request.program, system_of(request.program))
+    point = Point(request.program, system_of(request.program), request.is_cold)
     first, infeasibility = point.mu, 1.0
     for iteration in range(1, MOST_ITERATIONS + 1):
-        infeasibility *= 1 - point.advance()
+        last = Answer(point.z, point.u, "optimal", iteration, system=point.system)
+        is_nearly_done = max(point.mu / (first + TINY), infeasibility) <= NEARLY_DONE
+        if not (share := point.advance()) > STALLED and is_nearly_done:
+            return last
+        infeasibility *= 1 - share
         length, mu = np.abs(point.z).max(), point.mu
         if not length < (request.longest_step if iteration > SETTLING else DIVERGED):
             return Answer(None, point.u, "solver_error" if np.isnan(length) else "unbounded", iteration)

@@ -11,7 +11,7 @@ SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
 FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
 WARM = 1e-4  # an error from which Newton's method alone converges
 HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
-SPARSE_HANDOVER = 1e-10  # with thousands of active rows, the closest call is closer
+COLD_HANDOVER = 1e-10  # from a larger first μ, and with more rows among which to make the closest call
 
 MOST_GUESSES = 16
 GUESS_STEP = 0.5  # σ for a kink: its dual and its residual count alike in the guess
@@ -39,7 +39,7 @@ def solve(request: Request) -> Answer:
         return answer
     if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
         return start
-    handover = HANDOVER if program.is_dense else SPARSE_HANDOVER
+    handover = COLD_HANDOVER if request.is_cold else HANDOVER
     answer = interior_point(request, 10 * options.tol if options.rough else handover)
     return start if program.cones and answer.z is None else answer  # where cones only touch, there is no interior
 

@@ -33,8 +33,8 @@ class ConeScaling(NamedTuple):
 
     def times(self, v: Array, power: float) -> Array:
         """Wᵖ·v"""
-        along = (self.axes @ v[:, :, None])[:, :, 0] * (self.a ** (power * SIDES) - 1)
-        return self.eta**power * (v + (along[:, None] @ self.axes)[:, 0])
+        along = np.einsum("ijk,ik->ij", self.axes, v) * (self.a ** (power * SIDES) - 1)
+        return self.eta**power * (v + np.einsum("ij,ijk->ik", along, self.axes))
 
     def updates(self, rows: Array) -> LowRank:
         """W⁻² less η⁻²·I."""

@@ -15,13 +15,15 @@ from scipy import sparse
 from scipy.linalg import lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from lossform.data.arrays import MEMORY_LIMIT, Array, Matrix, require_memory, scale_rows
+from lossform.data.arrays import MEMORY_LIMIT, TINY, Array, Matrix, dense, require_memory, scale_rows
 from lossform.solvers.normal import SHIFTS, LowRank, Solve, cholesky, failed
+from lossform.terms.program import NONE
 
 LONG_ROW = 32  # entries; the products of a longer row's pairs cost more than a place in the border
 FULL_SHARE = 0.1  # of the rows, above which a column is stored as a dense one
 MOST_PAIRS = 12  # for each entry of A, up to which the map from D to S is stored
 MANY_NEIGHBOURS, DENSE_SPEEDUP = 30, 100  # of a column in S, from which it may fill; and LAPACK's speed over qdldl's
+WEAK_PIVOT = 1e-8  # dividing by one this small beside its column costs half of the digits
 SHIFT = SHIFTS[0]
 REMEDY = "Use fewer dense columns, or terms that each involve only a few coefficients."
 
@@ -55,39 +57,44 @@ class SparseSystem:
 
     def factor(self, d: Array, damping: Array, updates: Sequence[LowRank] = ()) -> Solve:
         V, values = _as_rows(self.A, updates)
-        rows, weights, extra = self.long_rows[d[self.long] != 0], d[self.long][d[self.long] != 0], None
+        is_used = d[self.long] != 0
+        rows, weights, extra = self.long_rows if is_used.all() else self.long_rows[is_used], d[self.long][is_used], None
         if len(values) > max(LONG_ROW, len(self.long)):  # many small cones
             extra = sparse.csr_array(V.T @ scale_rows(V, values))
         elif len(values):
-            rows, weights = np.vstack([rows, V.toarray()]), np.append(weights, values)
+            rows, weights = np.vstack([rows, dense(V)]), np.append(weights, values)
         full, thin, d = self.full, self.thin, d[self.short]
         if not (len(full) or len(rows)):
             return self.core.factor(d, damping, extra)
 
-        solve_thin = self.core.factor(d, damping[thin], None if extra is None else extra[thin][:, thin])
         weighted, H_full = self.F * d[:, None], self.P_full + (0.0 if extra is None else extra[:, full].toarray())
         corner = self.F.T @ weighted + H_full[full]
         corner += np.diag(damping[full] + SHIFT * corner.diagonal())
-        B = np.hstack([self.core.AT @ weighted + H_full[thin], rows[:, thin].T])
+        B = np.hstack([self.core.AT @ weighted + H_full[thin], rows[:, thin].T]) if len(full) else rows.T
         C = np.block([[corner, rows[:, full].T], [rows[:, full], np.diag(-1 / weights)]])
+        weak, diagonal = NONE, np.empty(0)
+        if self.core.is_diagonal and extra is None:
+            # Woodbury's identity would divide by a pivot that is tiny beside the long rows, so those join the border.
+            diagonal, beside = self.core.diagonal(d, damping[thin]), (np.abs(weights) @ rows**2)[thin]
+            weak = np.argsort(diagonal / (beside + TINY))[: 2 * len(rows)]
+            weak = weak[diagonal[weak] < WEAK_PIVOT * beside[weak]]
+            inverse, diagonal = 1 / diagonal, diagonal[weak] + SHIFT * beside[weak]
+            inverse[weak] = 0.0
+            solve_thin: Solve = lambda rhs: (rhs.T * inverse).T  # noqa: E731
+        else:
+            solve_thin = self.core.factor(d, damping[thin], None if extra is None else extra[thin][:, thin])
         eliminated = solve_thin(B)
-        lu, pivots, _ = lapack.dgetrf(C - B.T @ eliminated)
+        lu, pivots, _ = lapack.dgetrf(np.block([[C - B.T @ eliminated, B[weak].T], [B[weak], np.diag(diagonal)]]))
 
         def solve(rhs: Array) -> Array:
             x, first = np.empty(len(rhs)), solve_thin(rhs[thin])
-            border = lapack.dgetrs(lu, pivots, np.append(rhs[full], np.zeros(len(rows))) - first @ B)[0]
-            x[thin], x[full] = first - eliminated @ border, border[: len(full)]
+            reduced = np.append(rhs[full], np.zeros(len(rows))) - first @ B
+            border = lapack.dgetrs(lu, pivots, np.append(reduced, rhs[thin[weak]]))[0]
+            x[thin] = first - eliminated @ border[: len(C)]
+            x[full], x[thin[weak]] = border[: len(full)], border[len(C) :]
             return x
 
-        def refined(rhs: Array) -> Array:
-            """Woodbury's identity loses digits where S is small beside the long rows, so take one more step."""
-            x = solve(rhs)
-            product = self.P @ x + damping * x + (weights * (rows @ x)) @ rows
-            along = np.zeros(self.A.shape[0])
-            along[self.short] = d * (self.A @ x)[self.short]
-            return x + solve(rhs - product - self.AT @ along - (0.0 if extra is None else extra @ x))
-
-        return refined if len(rows) else solve
+        return solve
 
 
 class _Core:
@@ -104,7 +111,7 @@ class _Core:
         if not self.k:
             return lambda rhs: rhs
         if self.is_diagonal and extra is None:
-            diagonal = self._squares @ d + self._own + damping
+            diagonal = self.diagonal(d, damping)
             return lambda rhs: (rhs.T / diagonal).T
         if extra is None and self._is_mapped:
             S, ldl = self._mapped(d, damping), self.ldl
@@ -123,6 +130,9 @@ class _Core:
             return failed
         self.ldl = ldl if extra is None else None
         return _by_columns(ldl.solve)
+
+    def diagonal(self, d: Array, damping: Array) -> Array:
+        return self._squares @ d + self._own + damping
 
     @cached_property
     def _squares(self) -> Matrix:
@@ -189,4 +199,5 @@ def _as_rows(A: Matrix, updates: Sequence[LowRank]) -> tuple[Matrix, Array]:
         ends = np.arange(values.size + 1) * vectors.shape[2]
         blocks.append(sparse.csr_array((vectors.ravel(), places, ends), shape=(values.size, A.shape[0])))
     values = np.concatenate([update.values.ravel() for update in updates])
-    return sparse.vstack(blocks, format="csr")[values != 0] @ A, values[values != 0]
+    V = sparse.vstack(blocks, format="csr")[values != 0]
+    return (V if V.shape[0] > LONG_ROW else V.toarray()) @ A, values[values != 0]
