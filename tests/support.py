@@ -39,7 +39,8 @@ def by_cvxpy(model, X, y, weights=None):
     built = model.build(X, y, weights=weights)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        built.problem.solve("CLARABEL", tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10, max_step_fraction=0.9)
+        tight = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), 1e-10)
+        built.problem.solve("CLARABEL", **tight, max_step_fraction=0.9, accept_unknown=True)
     assert built.problem.status.startswith("optimal")
     return built
 

@@ -98,7 +98,7 @@ def test_trials_share_their_compilations(monkeypatch):
     lf.ransac(
         X,
         y,
-        lf.Model(lf.Huber(0.1), constraints=lambda m: cp.norm2(m.coef) <= 3),
+        lf.Model(lf.Huber(0.1), constraints=lambda m: cp.norm(m.coef, 4) <= 3),
         threshold=0.4,
         max_trials=1000,
         confidence=1,

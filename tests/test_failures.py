@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse
 from support import CORE_LOSSES, LOSSES, SOLVERS, make_data
 
 import lossform as lf
@@ -195,16 +194,16 @@ def test_ctrl_c_reaches_a_fit_inside_compiled_code(monkeypatch):
 
     monkeypatch.setattr("cvxpy.reductions.solvers.solving_chain.SolvingChain.solve_via_data", endless)
     with pytest.raises(KeyboardInterrupt):
-        lf.fit(X, y, solver="clarabel")
+        lf.fit(X, y, solver="scs")
     release.set()
 
 
 def test_too_large_a_problem_is_refused_with_its_size():
-    wide = sparse.eye_array(100_000, format="csr")
+    wide = np.broadcast_to(np.arange(20_000.0), (30_000, 20_000))
     with pytest.raises(lf.InputError, match=r"would need about [\d,.]+ GB"):
-        lf.fit(wide, np.ones(100_000), lf.L1(), lf.TotalVariation(1.0))
+        lf.fit(wide, np.ones(30_000), lf.L1(), lf.TotalVariation(1.0))
     tall = np.broadcast_to(np.arange(2e6)[:, None], (2_000_000, 40))
-    with pytest.raises(lf.InputError, match="all rows to CVXPY would need"):
+    with pytest.raises(lf.InputError, match="all rows (to CVXPY|at once) would need"):
         replace(lf.Model(), loss=lambda r: cp.abs(cp.cumsum(r))).fit(tall, np.ones(2_000_000))
 
 

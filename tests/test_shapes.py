@@ -115,7 +115,7 @@ def test_a_wide_square_root_lasso_in_any_units(intercept):
     assert fit.objective == pytest.approx(tame.problem.value, rel=1e-8) and np.count_nonzero(fit.coef) <= 30
 
 
-@pytest.mark.parametrize("loss, unit", [(lf.L2(), 1e15), (lf.L1(), 1e11), (lambda r: cp.abs(r) ** 1.5, 1e6)])
+@pytest.mark.parametrize("loss, unit", [(lf.L2(), 1e15), (lf.L1(), 1e15), (lambda r: cp.abs(r) ** 1.5, 1e6)])
 def test_a_weak_lasso_on_many_columns_is_basis_pursuit(loss, unit):
     rng = np.random.default_rng(2)
     X, y = rng.normal(size=(12, 400)) * 10 ** rng.uniform(-1, 0, 400), rng.normal(size=12)

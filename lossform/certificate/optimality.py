@@ -81,7 +81,7 @@ def certify(solution: Solution, tol: float) -> Certificate:
         data.rows.check()
 
     # 2. The penalties and constraints.
-    penalties = None if regulariser.is_empty else regulariser_sums.add_up(regulariser, x, solution.duals, tol)
+    penalties = None if regulariser.is_empty else regulariser_sums.add_up(regulariser, x, solution.duals, errors)
 
     # 3. The objective, and each condition.
     levels = loss.levels if form is solution.row_loss else row_sums.Loss.at(solution.row_loss, data.rows, theta).levels

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lossform.certificate.complementarity import cone_errors, cone_gaps, duality_gaps, subgradient_errors
-from lossform.certificate.rounding import row_rounding
+from lossform.certificate.rounding import ResidualErrors, row_rounding
 from lossform.certificate.stationarity import Terms
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import EPS, TINY, Array
+from lossform.data.arrays import EPS, TINY, Array, row_max
 from lossform.terms.cones import infeasibility
 from lossform.terms.program import Program
 
@@ -23,11 +23,13 @@ class Sums(NamedTuple):
     resolution: float = 0.0  # Σ|u|·δ: the change in the cost that rounding in its rows can make
 
 
-def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
-    program = regulariser.program
+def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors) -> Sums:
+    program, tol = regulariser.program, errors.tol
     r = program.b - program.A @ x
     scale = program.by_cone(np.abs(program.b) + abs(program.A) @ np.abs(x))
     delta = row_rounding(program.A) * scale
+    if regulariser.has_loss:
+        scale = np.minimum(scale, program.by_cone(abs(program.A) @ _noticeable(regulariser, x, errors)) + delta / tol)
     violation = ((infeasibility(program, r) - delta) / (scale + TINY)).max(initial=0.0)
 
     if regulariser.compiled:
@@ -63,6 +65,18 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, tol: float) -> Sums:
     priced = np.minimum(program.by_cone(np.abs(u)), np.maximum(program.largest_slopes(), np.abs(program.c).max()))
     resolution = float(priced @ delta) if regulariser.has_loss else 0.0
     return Sums(gradient, own, terms, subgradient, duality_gap, violation, resolution)
+
+
+def _noticeable(regulariser: Regulariser, x: Array, errors: ResidualErrors) -> Array:
+    """The change in each variable that moves a prediction by a typical residual; its own size, if it moves none.
+
+    The loss's rows are measured against that, as a fast form's are, so that an offset in y excuses nothing.
+    """
+    data, changes = regulariser.data, np.abs(x)
+    typical = data.levels.spread if errors.is_exact else errors.median
+    largest = np.append(1.0, row_max(data.pilot.whole.X.T))
+    changes[: len(largest)] = np.where(largest > 0, typical / largest, changes[: len(largest)])
+    return changes
 
 
 def _aligned(program: Program, r: Array, u: Array, least: Array) -> Array:

@@ -38,7 +38,10 @@ def follow_majorities(stage: Stage, z: Array, threshold: float) -> Array:
         moves = stage.Z @ d
         members = np.abs(moves) > SLIGHT
         moved = z.copy()
-        moved[: len(d)] += d * _densest(r[members] / moves[members], stage.w[members], threshold)
+        shift = _densest(r[members] / moves[members], stage.w[members], threshold)
+        if np.abs(shift * moves[~members]).max(initial=0.0) > SLIGHT * threshold:  # a cluster very far out in X
+            continue
+        moved[: len(d)] += d * shift
         # Only the level's own rows decide: beside them, one heavy row of the sample at the threshold would.
         gained = np.abs(stage.residuals(moved[None])[0]) <= threshold
         if stage.w[members] @ gained[members] > stage.w[members] @ inliers[members]:

@@ -73,6 +73,10 @@ def theil_sen(
         raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("theil_sen", model, rows, options, seed)
+        if form := search.problem.declared.rowwise:
+            left, right = form.slopes_beside(np.zeros(rows.n), search.survey.levels.spread)
+            if not ((left <= 0) & (right >= 0)).all():
+                raise InputError("theil_sen fits subsets exactly, but this loss is not least at r = 0. Use lf.ransac.")
         size, slopes = search.size(subset_size, "subset_size"), None
         found: dict[str, Any] = {}
         bounds = _slope_bounds(search) if size == 2 and model.intercept and x is not None else None

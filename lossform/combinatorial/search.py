@@ -18,6 +18,7 @@ from lossform.errors import InputError, NotConverged
 from lossform.model import Model, require_model
 from lossform.result import Fit
 from lossform.solvers.interface import Options
+from lossform.terms.losses import L2
 
 RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a level has no rows
 
@@ -64,14 +65,16 @@ class Search:
 
     def __init__(self, method: str, model: Model, rows: Rows, options: Options, seed: Any) -> None:
         self.problem, self.options = require_model(model).on(rows), options
-        self.problem.declared.require_alike(f"{method} fits subsets of the rows")
+        self.problem.declared.require_alike(f"{method} fits subsets of the rows", allow_constants=not rows.lazy)
         self.rng = read_seed(seed)
         self.survey = survey = self.problem.survey
-        if self.problem.declared.rules:  # so that constraints in conflict are reported as such
-            declared = self.problem.declared
+        declared = self.problem.declared
+        if declared.rowwise:  # its rows' own constants count in the final fit; the search is by least squares
+            declared = replace(declared, loss=L2())
+        if declared.rules:  # so that constraints in conflict are reported as such
             on_coef = replace(declared, rules=tuple(rule for rule in declared.rules if not rule.bounds))
             engine.fit(self.problem.with_rows(rows.draw(200)).with_declaration(on_coef))
-        self.batch = Batch(self.problem.declared, survey, options)
+        self.batch = Batch(declared, survey, options)
         if len(self.batch.program.integer):
             raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
         self.pool = survey.sample if rows.lazy else survey.rows  # the rows that subsets are drawn from

@@ -40,7 +40,8 @@ def evaluate(problem: Problem, theta: Array) -> Fit:
         problem.terms.loss.at_scale(_median(problem, theta)) if problem.terms.loss.needs_scale else problem.terms.loss
     )
     declared = replace(problem.declared, loss=loss, rules=())
-    regulariser, data = Regulariser.of(declared, problem.survey), problem.survey
+    data = problem.survey
+    regulariser = Regulariser.of(declared, data, has_loss=declared.row_loss is None, allow_curves=True)
     x = np.pad(data.from_user(theta), (0, len(regulariser.program.c) - len(theta)))
     solution = Solution(
         loss, declared.within_bounds(declared.row_loss), regulariser, theta, x, 0 * regulariser.program.b

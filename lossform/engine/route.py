@@ -30,7 +30,7 @@ def candidates(problem: Problem, options: Options, start: Start | None) -> Itera
     """Each point that the route thinks may be the solution. It goes on for as long as the caller asks."""
     terms, declared, rows = problem.terms, problem.declared, problem.rows
     if rows.lazy:
-        declared.require_alike("Dask data is fitted a partition at a time")
+        declared.require_alike("Dask data is fitted a partition at a time", allow_constants=False)
         if not options.reduce:
             raise InputError("reduce=False needs all the rows at once. Leave it on, or call compute() on the data.")
     is_wide = rows.p > WIDE and options.reduce and not rows.lazy and problem.has_terms

@@ -109,7 +109,8 @@ class Scaling:
 
 def held_rows(program: Program, u: Array) -> Array:
     """Which rows their duals put on a kink or a bound."""
-    return (u > program.lo) & (u < program.hi) & (program.by_cone(np.abs(u)) + program.largest_slopes() > 0)
+    is_inside = (u > program.lo) & (u < program.hi) & (program.smoothing == 0)
+    return is_inside & (program.by_cone(np.abs(u)) + program.largest_slopes() > 0)
 
 
 def row_factors(program: Program, spread: float) -> Array:

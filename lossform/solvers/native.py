@@ -5,6 +5,7 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.solvers.interior_point import interior_point
+from lossform.solvers.polish import polish
 from lossform.solvers.systems import system_of
 
 SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
@@ -12,6 +13,8 @@ FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
 WARM = 1e-4  # an error from which Newton's method alone converges
 HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
 COLD_HANDOVER = 1e-10  # from a larger first μ, and with more rows among which to make the closest call
+TIED = 1e-12  # a residual that is only rounding
+TIED_STEPS = (2, 12)  # the first is enough unless some of those duals reach their ends
 
 MOST_GUESSES = 16
 GUESS_STEP = 0.5  # σ for a kink: its dual and its residual count alike in the guess
@@ -27,6 +30,8 @@ def solve(request: Request) -> Answer:
     start = Answer(np.zeros(len(program.c)), request.u, "optimal")
     if any(group.kind != "soc" for group in program.cones) or not len(request.u):
         return start
+    if program.cones and not request.is_cold:  # Newton's method alone also copes with cones that only touch
+        return start
     kinks = np.count_nonzero(program.smoothing * np.minimum(program.hi - program.lo, 1.0) <= SHARP)
     bends = program.P.diagonal().any() or program.smoothing.any()
     if (
@@ -39,9 +44,14 @@ def solve(request: Request) -> Answer:
         return answer
     if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
         return start
+    if not (request.is_cold or options.rough) and np.median(np.abs(program.b)) < TIED:
+        # Most rows lie on their kinks already. If the point is optimal, Newton's method need only find their duals.
+        for steps in TIED_STEPS:
+            start = start._replace(u=polish(request, 0 * program.c, request.u, TIED, steps).u)
+            if request.error(0 * program.c, start.u) <= options.tol:
+                return start
     handover = COLD_HANDOVER if request.is_cold else HANDOVER
-    answer = interior_point(request, 10 * options.tol if options.rough else handover)
-    return start if program.cones and answer.z is None else answer  # where cones only touch, there is no interior
+    return interior_point(request, 10 * options.tol if options.rough else handover)
 
 
 def active_set(request: Request) -> Answer | None:

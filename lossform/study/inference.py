@@ -122,7 +122,8 @@ def intervals(
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
         fit, sample = engine.fit(problem), Sample.of(problem.survey, counts, member)
         declared = replace(problem.declared, loss=fit.loss)
-        theta, structure, binding = fit.theta, declared.within_bounds(declared.row_loss), _binding(problem, fit)
+        theta, binding, rowwise = fit.theta, _binding(problem, fit), declared.rowwise
+        structure = declared.within_bounds(rowwise.as_curve() if rowwise else declared.row_loss)
         if sample.size < sample.rank + 1:
             raise InputError(
                 f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
@@ -134,6 +135,7 @@ def intervals(
         rests_on, fragile = sample.support()
         freedom = np.clip(rests_on - 1, 1, sample.size - sample.rank)
         is_plain = not (problem.declared.costs or binding or member is not None or method == "bootstrap")
+        is_plain = is_plain and not (rowwise and rowwise.has_kink_at(fit.residuals))  # each row has its own kinks
         spread, used = sandwich(sample, structure, theta, fit.residuals, freedom) if is_plain else None, "sandwich"
         if spread is None and method == "sandwich":
             raise InputError(

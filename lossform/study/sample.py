@@ -15,7 +15,7 @@ from lossform.data.survey import Survey, leverage
 from lossform.errors import InputError
 
 CHUNK_NUMBERS = 2**22  # of a rows × coefficients array, at a time
-FEW_UNITS = 5  # a coefficient that rests on more cannot plq on two of them
+FEW_UNITS = 5  # a coefficient that rests on more cannot hinge on two of them
 LOST = 1e-8  # a direction that keeps less than this share of its information has lost it, but for rounding
 
 
@@ -90,7 +90,7 @@ class Sample:
             yield self.rows.rowwise(partial(Block.project, T=self.whiten @ M[:, first : first + width]))
 
     def support(self) -> tuple[Array, Array]:
-        """For each entry of θ, the number of units that it rests on. And the directions that plq on two units.
+        """For each entry of θ, the number of units that it rests on. And the directions that hinge on two units.
 
         If unit g adds v_g to the variance of an entry, that number is (Σv)²/Σv² (Satterthwaite).
         """

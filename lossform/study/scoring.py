@@ -14,9 +14,12 @@ from lossform.errors import InputError
 from lossform.model import Model
 from lossform.terms.losses import Loss
 from lossform.terms.row_loss import RowLoss
+from lossform.terms.rowwise import Rowwise
 from lossform.terms.trees import scalar
 
 KEPT_SHARE = 0.8  # of the rows in the robust score, so that it resists as many outliers as Huber's loss does
+ROBUST = "the mean of |r| without its largest fifth"
+ROW_PROBES = 4  # residuals for each row, at which losses with constants of their own are compared
 PROBE_SIZES = np.geomspace(1e-4, 10, 41)  # losses are compared at residuals of these multiples of y's spread
 
 
@@ -24,7 +27,11 @@ class Score(NamedTuple):
     """An error of held-out residuals and their weights; lower is better."""
 
     name: str
-    error: Callable[[Array, Array], float]
+    error: Callable[..., float]
+    needs_rows: bool = False  # whether it first takes their numbers
+
+    def of(self, rows: Array, r: Array, w: Array) -> float:
+        return self.error(rows, r, w) if self.needs_rows else self.error(r, w)
 
     @property
     def note(self) -> str:
@@ -46,10 +53,39 @@ def choose_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
     if not is_open and all(_agree(profile, profiles[0]) for profile in profiles):
         return shared
     if all(_is_symmetric(structure, sizes) for structure in structures):
-        return Score("the mean of |r| without its largest fifth", trimmed_error)
+        return Score(ROBUST, trimmed_error)
     if all(_agree(_normalised(profile), _normalised(profiles[0])) for profile in profiles):  # multiples of one loss
         return shared
-    raise InputError(
+    raise _different_targets(losses)
+
+
+def choose_rowwise_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
+    """The same choice, where rows have constants of their own. Each row's slopes are compared."""
+    if given is not None:
+        return Score("the given score", _checked(given))
+    losses = [model.terms.loss for model in models]
+    spread = float(np.median(np.abs(rows.whole.y - np.median(rows.whole.y)))) or 1.0
+    forms = [form for loss in losses if (form := loss.at_scale(spread).rowwise(rows.n))]
+    if len(forms) < len(losses):
+        raise _different_targets(losses)
+    probes = spread * np.random.default_rng(0).choice(PROBE_SIZES, (ROW_PROBES, rows.n))
+    profiles = [np.nan_to_num([[form.jet(r).slope for r in side] for side in (probes, -probes)]) for form in forms]
+    if all(_agree(_normalised(profile), _normalised(profiles[0])) for profile in profiles):
+        return Score(f"the loss {losses[0]!r}", partial(_mean_rowwise, forms[0], rows.n), needs_rows=True)
+    if all(_agree(right, -left) for right, left in profiles):
+        return Score(ROBUST, trimmed_error)
+    raise _different_targets(losses)
+
+
+def _mean_rowwise(form: Rowwise, n: int, rows: Array, r: Array, w: Array) -> float:
+    """A residual outside the loss's domain counts as infinite."""
+    residuals = np.zeros(n)
+    residuals[rows] = r
+    return float(np.average(np.nan_to_num(form.jet(residuals).value[rows], nan=np.inf, posinf=np.inf), weights=w))
+
+
+def _different_targets(losses: list[Loss]) -> InputError:
+    return InputError(
         f"The losses {', '.join(dict.fromkeys(map(repr, losses)))} aim at different targets, so none of them can "
         "rank the others. Give score=, a function of the held-out residuals and their weights."
     )

@@ -1,6 +1,7 @@
 """Cross-validation, with one measure of error for all candidates."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from lossform.model import Model
 from lossform.progress import progress
 from lossform.result import Fit
 from lossform.study.paths import follow, read_models
-from lossform.study.scoring import Score, choose_score
+from lossform.study.scoring import Score, choose_rowwise_score, choose_score
 from lossform.table import Table
 
 
@@ -74,19 +75,29 @@ def held_out_errors(
     how: Mapping[str, Any],
 ) -> tuple[Score, Array]:
     """The score, and the errors: models × folds. Each penalty is scaled by the fold's share of the weight."""
-    for model in models:
-        model.on(rows).declared.require_alike("Cross-validation fits subsets of the rows")
-    score = choose_score(given_score, models, rows)
+    declarations = [model.on(rows).declared for model in models]
+    for declared in declarations:
+        declared.require_alike("Cross-validation fits subsets of the rows")
+    has_constants = any(declared.row_loss is None for declared in declarations)
+    score = (
+        choose_rowwise_score(given_score, models, rows) if has_constants else choose_score(given_score, models, rows)
+    )
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:
         for j, (train, test) in enumerate(folds):
-            part, held = rows.take(train), rows.block(test)
+            # Rows that have constants of their own keep their places, and the others get a weight of 0.
+            part = (
+                replace(rows, w=rows.whole.weigh(np.bincount(train, minlength=rows.n) * 1.0))
+                if has_constants
+                else rows.take(train)
+            )
+            held = rows.block(test)
             share, w = part.weight / rows.weight, held.weights
             scaled = [
                 model.terms._replace(penalty=model.terms.penalty and share * model.terms.penalty) for model in models
             ]
             for i, fit in enumerate(follow(scaled, part, how)):
-                errors[i, j] = score.error(held.residuals(fit.theta), w)
+                errors[i, j] = score.of(test, held.residuals(fit.theta), w)
                 bar.update()
     if np.isnan(errors).any():
         raise InputError("The score gave NaN. Make it return a number for every fold.")

@@ -16,6 +16,7 @@ from lossform.terms.penalties import Penalty
 from lossform.terms.program import Program
 from lossform.terms.reading import read_bounds
 from lossform.terms.row_loss import ResidualBound, RowLoss
+from lossform.terms.rowwise import Rowwise
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe
 from lossform.terms.trees import calling, declare, nodes, substitute, text, uses, vetted
@@ -122,14 +123,19 @@ class Declaration:
         ]
         return replace(self, loss=L2(), costs=(), rules=(*self.rules, *domains))
 
-    def coupling_term(self) -> str | None:
+    @cached_property
+    def rowwise(self) -> Rowwise | None:
+        """The loss, if it lacks a fast form only because of its rows' own constants or its domain."""
+        return self.loss.rowwise(self.m.n) if self.row_loss is None else None
+
+    def coupling_term(self, allow_constants: bool = False) -> str | None:
         """The first term that tells rows apart, if any."""
-        if self.row_loss is None:
+        if self.row_loss is None and not (allow_constants and self.rowwise):
             return f"the loss {self.loss!r}"
         return next((what for what, tree in self.trees if uses(tree, self.m.residuals)), None)
 
-    def require_alike(self, purpose: str) -> None:
-        if culprit := self.coupling_term():
+    def require_alike(self, purpose: str, allow_constants: bool = True) -> None:
+        if culprit := self.coupling_term(allow_constants):
             raise InputError(
                 f"{purpose}, but {culprit} needs all the rows at once. Write it as one function applied "
                 "to each residual, or use lf.fit on data in memory."

@@ -81,9 +81,7 @@ def argument_of(node: Any) -> Any:
         varying = [arg for arg in node.args if not arg.is_constant()]
         if kind_of(node) not in PIECEWISE_LINEAR or len(varying) != 1 or varying[0].shape != node.shape:
             return node
-    if not node.args:
-        raise Unreadable
-    return argument_of(next(arg for arg in node.args if not arg.is_constant()))
+    return argument_of(next((arg for arg in node.args if not arg.is_constant()), node.args[0]))
 
 
 def _relative_entropy(kind: str, a: Any, b: Any) -> Any:

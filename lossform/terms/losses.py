@@ -10,6 +10,7 @@ from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.reading import read_loss, weighted_total
 from lossform.terms.row_loss import PLQ, Jet, RowLoss, SmoothMaximum
+from lossform.terms.rowwise import Rowwise
 from lossform.terms.term import Own, Sum, Term, keep_number, require_function
 from lossform.terms.trees import declare
 
@@ -25,6 +26,11 @@ class Loss(Term):
         """The fast form for n rows, or None if the loss does not treat every row alike."""
         r = cp.Variable(n, name="r")
         return read_loss(declare(self, r, f"The loss {self!r}"), r)
+
+    def rowwise(self, n: int) -> Rowwise | None:
+        """The loss of each of n rows, if it is a sum over them; their constants may differ."""
+        r = cp.Variable(n, name="r")
+        return Rowwise.read(declare(self, r, f"The loss {self!r}"), r)
 
     def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
         """The weighted sum over rows."""

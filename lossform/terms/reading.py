@@ -9,7 +9,7 @@ from cvxpy.constraints import Inequality
 
 from lossform.data.arrays import Array
 from lossform.errors import InputError
-from lossform.terms.jets import Formula, Unreadable, formula
+from lossform.terms.jets import Formula, Unreadable, argument_of, formula
 from lossform.terms.row_loss import PLQ, Jet, ResidualBound, RowLoss, SmoothMaximum
 from lossform.terms.trees import kind_of, scalar, substitute, summands
 
@@ -32,7 +32,9 @@ def _over_rows(k: float, node: Any, r: cp.Variable) -> tuple[float, str, Any]:
         return k, "constant", node
     if kind == "Power" and type(args[0]).__name__.startswith("Pnorm") and args[0].p == node.p.value > 1:
         kind, args = "power of norm", args[0].args
-    if args and args[0].shape == r.shape:
+    if kind == "MulExpression" and args[0].is_constant() and args[0].shape == args[1].shape:
+        args = args[::-1]
+    if args and (args[0].shape == r.shape or (args[0].ndim == 1 and _chosen_rows(args[0], r) is not None)):
         x = args[0]
         if kind == "Sum":
             return k, "sum", x
@@ -42,12 +44,34 @@ def _over_rows(k: float, node: Any, r: cp.Variable) -> tuple[float, str, Any]:
             return k, "sum", cp.power(cp.abs(x), node.p.value)
         if kind == "quad_over_lin" and args[1].is_constant():
             return k / scalar(args[1].value), "sum", cp.square(x)
-        if kind in ("max", "norm_inf", "min"):
+        if kind == "MulExpression" and args[1].is_constant():
+            return k, "sum", cp.multiply(args[1], x)
+        if kind in ("max", "norm_inf", "min") and x.shape == r.shape:
             return (-k, "max", -x) if kind == "min" else (k, "max", x if kind == "max" else cp.abs(x))
     return k, "other", node
 
 
-def _loss_parts(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
+def rows_of(node: Any, r: cp.Variable) -> Array | None:
+    """The rows that the node picks from r; None if it is anything else."""
+    if node is r:
+        return np.arange(r.size)
+    if kind_of(node) in ("index", "special_index") and node.ndim == 1 and node.args[0] is r:
+        return np.asarray(node.numeric([np.arange(r.size)]), dtype=np.intp)
+    return None
+
+
+def _chosen_rows(part: Any, r: cp.Variable) -> Array | None:
+    """The row of each entry, if the part is one function of some rows' residuals."""
+    try:
+        formula(part, argument := argument_of(part), edge=lambda inner: 0.0)
+    except Unreadable:
+        return None
+    return rows_of(argument, r)
+
+
+def loss_parts(expression: Any, r: cp.Variable) -> list[tuple[float, str, Any]]:
+    if expression.ndim == 1 and expression.shape != r.shape and _chosen_rows(expression, r) is not None:
+        return [(1.0, "sum", expression)]
     if expression.shape in (r.shape, (r.size, 1)):
         return [(1.0, "sum", expression if expression.ndim == 1 else cp.vec(expression, order="F"))]
     return [(1.0, "other", cp.sum(expression))] if expression.shape else split(expression, r)
@@ -58,9 +82,10 @@ def weighted_total(expression: Any, r: cp.Variable, weights: Array | None, name:
     if weights is None:
         return cp.sum(expression) if expression.shape else expression
     total = 0
-    for k, how, part in _loss_parts(expression, r):
+    for k, how, part in loss_parts(expression, r):
         if how == "sum":
-            total += weights @ (k * part)
+            rows = _chosen_rows(part, r)
+            total += (weights if rows is None else weights[rows]) @ (k * part)
         elif how == "max" and _multiple_of_abs(part, r):
             total += k * cp.max(substitute(part, {r.id: cp.multiply(weights, r)}))
         elif how == "constant":
@@ -77,7 +102,7 @@ def read_loss(expression: Any, r: cp.Variable) -> RowLoss | None:
     """The structure of a loss that treats every row alike; else None."""
     total = RowLoss()
     try:
-        for k, how, part in _loss_parts(expression, r):
+        for k, how, part in loss_parts(expression, r):
             if how == "sum":
                 total += _row_structure(formula(k * part, r))
             elif how == "max" and (maximum := _multiple_of_abs(part, r)):

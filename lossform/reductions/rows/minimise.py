@@ -18,6 +18,7 @@ from lossform.reductions.rows.scaled import ResidualScale, ScaledProblem
 from lossform.reductions.rows.screening import Screening
 from lossform.reductions.rows.step import FARTHEST_KINK, expected_length, search_integers, solve_subproblem
 from lossform.reductions.rows.working_set import Duals, Point
+from lossform.result import Effort
 from lossform.solvers.interface import Options
 from lossform.terms.row_loss import RowLoss
 
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 CLIP = 10  # spreads of y, beyond which a response does not pull the first guess
 MOST_ROUGH_SOLVES = 6
+ON_KINK, TIED_SHARE = 1e-3, 0.25  # in spreads of y, within which a rough fit leaves a row that is on a kink
 COLD = 30  # temperatures in the largest residual, above which a smooth maximum starts from the sharp one's fit
 
 
@@ -44,8 +46,11 @@ def minimise(
         if max(term.temperature for term in loss.smooth_maxima) <= problem.options.tol * sharp.iterate.sums.top:
             yield sharp._replace(row_loss=loss)
     if suits_quasi_newton(problem):
-        near = yield from quasi_newton(problem, start if is_warm else fit_to_sample(problem, start), hessian)
-        start = _nearest(near) if near else start
+        start = start if is_warm else fit_to_sample(problem, start)
+        if vertex := _tied_vertex(problem, start):
+            start = vertex
+        elif near := (yield from quasi_newton(problem, start, hessian)):
+            start = _nearest(near)
     yield from working_set_loop(problem, start, hessian if loss.is_quadratic and problem.options.reduce else None)
 
 
@@ -80,12 +85,39 @@ def fit_to_sample(problem: ScaledProblem, start: Point) -> Point:
     """Recursively, from a fit to the sample's own sample."""
     coarse = problem.on_sample()
     if suits_quasi_newton(coarse):
-        found = returned(quasi_newton(coarse, fit_to_sample(coarse, start)))
+        start = fit_to_sample(coarse, start)
+        if _is_tied(coarse, start):
+            return start
+        found = returned(quasi_newton(coarse, start))
         return (_nearest(found) if found else start).without_rows()
     if coarse.row_loss.is_curved or coarse.scaling.links is not None:
         found = settled(working_set_loop(coarse, start))
         return (found.point if found else start).without_rows()
     return _rough_fit(coarse, start)
+
+
+def _is_tied(problem: ScaledProblem, point: Point) -> bool:
+    """Whether a large share of the rows lie on a kink. The objective is then a sharp cone, with no use for a Hessian."""
+    if not (problem.row_loss.has_kinks and problem.row_loss.is_sum):
+        return False
+    survey, kinks = problem.survey, [plq.knot for plq in problem.row_loss.plqs if plq.is_kink]
+    r = survey.pilot.whole.residuals(point.x[: problem.regulariser.d])
+    distances = np.abs(r - np.array(kinks)[:, None]).min(axis=0)
+    return bool(
+        np.count_nonzero(distances < ON_KINK * survey.levels.spread) > max(TIED_SHARE * len(r), 3 * survey.rows.p)
+    )
+
+
+def _tied_vertex(problem: ScaledProblem, point: Point) -> Point | None:
+    """The tip of that cone, exactly, from the pilot sample."""
+    if not _is_tied(problem, point):
+        return None
+    pilot = replace(problem.survey, rows=problem.survey.pilot, sample=problem.survey.pilot)
+    small = replace(
+        problem, survey=pilot, options=Options(reduce=False, deadline=problem.options.deadline), effort=Effort()
+    )
+    found = settled(working_set_loop(small, point))
+    return found.point.without_rows() if found and _is_tied(problem, found.point) else None
 
 
 def _nearest(end: Proposal) -> Point:

@@ -43,7 +43,10 @@ class Proposal(NamedTuple):
         the noise at 0; then, since weak terms can be real, with it; and for an exact fit, with no duals at all."""
         iterate, (x, duals) = self.iterate, self.point
         problem, subproblem, u = iterate.problem, iterate.subproblem, np.append(duals.regulariser, duals.rows)
-        cleaned = without_noise(subproblem.program, u, max(iterate.model.slope, np.abs(u).max(initial=0.0)))
+        typical = np.full(len(u), max(iterate.model.slope, np.abs(u).max(initial=0.0)))
+        if iterate.rule.band == np.inf and problem.row_loss.has_kinks:  # in an exact fit, all of them may be small
+            typical[len(duals.regulariser) :] = np.abs(duals.rows).max(initial=0.0)
+        cleaned = without_noise(subproblem.program, u, typical)
         tidy = without_idle_variables(problem.regulariser, x)
         yield self._solution(tidy, subproblem.split(cleaned))
         if (cleaned != u).any() or (tidy != x).any():
@@ -114,7 +117,7 @@ def without_idle_variables(regulariser: Regulariser, x: Array) -> Array:
     return np.append(x[:d], np.where((shares > 0) & (shares <= VARIABLE_NOISE), 0.0, x[d:]))
 
 
-def without_noise(program: Program, u: Array, typical: float) -> Array:
+def without_noise(program: Program, u: Array, typical: Array | float) -> Array:
     """With 0 for each dual, or each cone's duals, that is negligible beside the typical one and beside its own box."""
     noise = DUAL_NOISE * np.minimum(program.hi - program.lo, typical)
     return np.where((program.by_cone(np.abs(u)) <= noise) & (program.lo <= 0) & (program.hi >= 0), 0.0, u)

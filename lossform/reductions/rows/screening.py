@@ -14,6 +14,7 @@ from lossform.reductions.rows.working_set import Point
 
 BAND_ROWS = 2.5  # times (p²n)^⅓, which is the order of the rows that a smoothed fit leaves in doubt
 WIDENING = 2.5  # of the band, after a step that it could not hold
+ON_BREAK = 1e-9  # of y's spread: further than the error of an exact step
 MOST_PINNED = 5000  # rows at the bounds, beyond which the furthest are let go
 
 
@@ -103,6 +104,7 @@ class Screening:
         nearest = nearest[distance[nearest].argsort()]
         band = distance[nearest[min(stands_for[nearest].cumsum().searchsorted(self.count), few - 1)]]
         # Tied rows lie in clumps. The band that untied ones would need holds all the clumps on a break, not one.
-        band = max(band, 2 * np.median(distance) * self.count / survey.rows.n)
+        untied = distance[distance > ON_BREAK * survey.levels.spread]
+        band = max(band, 2 * np.median(untied if len(untied) else survey.levels.spread) * self.count / survey.rows.n)
         require_room(stands_for @ (distance <= band), self.problem)
         return float(band)
