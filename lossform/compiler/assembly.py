@@ -150,7 +150,10 @@ class _Layout:
         total = None
         for columns, block in parts:
             block = sparse.csr_array(block)
-            A = sparse.csr_array((block.data, columns[block.indices], block.indptr), shape=(value.size, self.k))
+            A = sparse.csr_array(
+                (block.data, columns[block.indices].astype(block.indptr.dtype), block.indptr),
+                shape=(value.size, self.k),
+            )
             total = A if total is None else total + A
         return sparse.csr_array((value.size, self.k)) if total is None else total, b
 

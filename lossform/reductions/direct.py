@@ -109,6 +109,7 @@ class _Fit:
                 snapped = self.regulariser.with_norms(snapped)
                 tidy = without_idle_variables(self.regulariser, np.where(np.abs(x) > NOISE * sizes, snapped, 0.0))
                 unidentified = unidentified_columns(self.regulariser, cleaned * factors, request.program, answer)
+                del step, model, request, answer  # the certificate needs their room
                 for point, duals in ((tidy, cleaned), (snapped, u), (x, u), (tidy, 0 * u)):
                     yield Candidate(self._solution(point, duals * factors), self.effort, unidentified)
                 if options.expired or (refinements := refinements + 1) > MOST_REFINEMENTS:

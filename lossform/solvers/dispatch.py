@@ -13,8 +13,9 @@ from lossform.solvers.polish import polish
 
 BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve, "clarabel": clarabel.solve}
 
+MANY_CONES = 16  # in a sparse program; with more, the native method must order its matrix anew at each step
 SMALL = 4000  # entries, below which Python's overhead on cones costs more than Clarabel's sparse algebra
-SPARSE_STEPS, SPARSE_AIM = 40, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
+SPARSE_STEPS, SPARSE_AIM = 60, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
 
 
 @cache
@@ -63,11 +64,11 @@ def _candidates(request: Request) -> list[str]:
     simplex = ["highs"] if is_linear else []
     if any(group.kind != "soc" for group in program.cones):
         return ["clarabel", *simplex, "scs"]
-    if options.rough:
-        return ["native"]
-    if program.cones and program.is_dense and program.A.size < SMALL and not request.u.any():
+    is_small = program.is_dense and program.A.size < SMALL and not request.u.any()
+    has_many_cones = not program.is_dense and sum(len(group.rows) for group in program.cones) > MANY_CONES
+    if program.cones and ((is_small and not options.rough) or has_many_cones):
         return ["clarabel", "native"]
-    return ["native", "clarabel", *simplex]
+    return ["native"] if options.rough else ["native", "clarabel", *simplex]
 
 
 def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:

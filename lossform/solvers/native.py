@@ -12,7 +12,7 @@ SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
 FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
 WARM = 1e-4  # an error from which Newton's method alone converges
 HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
-COLD_HANDOVER = 1e-10  # from a larger first μ, and with more rows among which to make the closest call
+COLD_HANDOVER = 1e-7  # over the number of rows: the first μ is larger, and among more rows the closest call is closer
 TIED = 1e-12  # a residual that is only rounding
 TIED_STEPS = (2, 12)  # the first is enough unless some of those duals reach their ends
 
@@ -50,7 +50,7 @@ def solve(request: Request) -> Answer:
             start = start._replace(u=polish(request, 0 * program.c, request.u, TIED, steps).u)
             if request.error(0 * program.c, start.u) <= options.tol:
                 return start
-    handover = COLD_HANDOVER if request.is_cold else HANDOVER
+    handover = COLD_HANDOVER / max(len(program.b), 1000) if request.is_cold else HANDOVER
     return interior_point(request, 10 * options.tol if options.rough else handover)
 
 

@@ -6,7 +6,7 @@
 S is factorised, and the border is solved by its Schur complement. For wide data that is Woodbury's identity.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,7 @@ from lossform.terms.program import NONE
 
 LONG_ROW = 32  # entries; the products of a longer row's pairs cost more than a place in the border
 FULL_SHARE = 0.1  # of the rows, above which a column is stored as a dense one
+NARROW = 8  # diagonals beside the main one, up to which S is stored as a band
 MOST_PAIRS = 12  # for each entry of A, up to which the map from D to S is stored
 MANY_NEIGHBOURS, DENSE_SPEEDUP = 30, 100  # of a column in S, from which it may fill; and LAPACK's speed over qdldl's
 WEAK_PIVOT = 1e-8  # dividing by one this small beside its column costs half of the digits
@@ -113,6 +114,8 @@ class _Core:
         if self.is_diagonal and extra is None:
             diagonal = self.diagonal(d, damping)
             return lambda rhs: (rhs.T / diagonal).T
+        if extra is None and self._width <= NARROW:
+            return self._banded(d, damping)
         if extra is None and self._is_mapped:
             S, ldl = self._mapped(d, damping), self.ldl
         else:
@@ -158,31 +161,68 @@ class _Core:
         widths = (place - np.minimum.reduceat(place[S.indices], S.indptr[:-1])).astype(float)
         return bool(DENSE_SPEEDUP * widths @ widths > self.k**3)
 
-    @cached_property
-    def _map(self) -> tuple[Matrix, Array, Matrix, Array]:
-        """S's upper triangle; P's entries in it; and the map to its entries from D in the given order of the rows."""
-        A, k, P = self.A.sorted_indices(), self.k, sparse.coo_array(sparse.triu(self.P))
-        order = self.lengths.argsort(kind="stable")
-        keys, products = [], []
+    def _products(self, slot: Callable[[Array, Array], Array]) -> tuple[Array, Array, Array]:
+        """For each row, the products of its entries in the columns i ≤ j: their values, slot(i, j), and where each
+        row's products end."""
+        A, ends = self.A.sorted_indices(), np.append(0, (self.lengths * (self.lengths + 1) // 2).cumsum())
+        values, slots = np.empty(ends[-1]), np.empty(ends[-1], dtype=np.int64)
         for length in np.flatnonzero(np.bincount(self.lengths)):
-            places = A.indptr[:-1][self.lengths == length, None] + np.arange(length)
-            columns, entries, (i, j) = A.indices[places].astype(np.int64), A.data[places], np.triu_indices(length)
-            keys.append((columns[:, j] * k + columns[:, i]).ravel())
-            products.append((entries[:, i] * entries[:, j]).ravel())
-        count = sum(map(len, keys))
-        keys += [P.col.astype(np.int64) * k + P.row, np.arange(k) * (k + 1)]
-        pattern, slots = np.unique(np.concatenate(keys), return_inverse=True)
+            sources, targets = A.indptr[:-1][self.lengths == length], ends[:-1][self.lengths == length]
+            for pair, (i, j) in enumerate(zip(*np.triu_indices(length), strict=True)):
+                values[targets + pair] = A.data[sources + i] * A.data[sources + j]
+                slots[targets + pair] = slot(
+                    A.indices[sources + i].astype(np.int64), A.indices[sources + j].astype(np.int64)
+                )
+        return values, slots, ends
+
+    @cached_property
+    def _width(self) -> int:
+        """How far S's entries lie from its diagonal."""
+        starts, P = self.A.indptr[:-1][self.lengths > 0], sparse.coo_array(self.P)
+        spans = np.maximum.reduceat(self.A.indices, starts) - np.minimum.reduceat(self.A.indices, starts)
+        return int(max(spans.max(initial=0), np.abs(P.row - P.col).max(initial=0)))
+
+    @cached_property
+    def _band_map(self) -> Matrix:
+        """From D to LAPACK's lower band, by columns."""
+        height = self._width + 1
+        values, slots, ends = self._products(lambda i, j: i * height + j - i)
+        return sparse.csc_array((values, _compact(slots), _compact(ends)), (height * self.k, len(self.lengths)))
+
+    def _banded(self, d: Array, damping: Array) -> Solve:
+        band = (self._band_map @ d).reshape(self.k, -1).T
+        for offset in range(len(band) if self.P.nnz else 0):
+            band[offset, : self.k - offset] += self.P.diagonal(offset)
+        band[0] += damping + SHIFT * band[0]
+        if len(band) == 2:
+            pivots, multipliers, _ = lapack.dpttrf(band[0], band[1, :-1])
+            return lambda rhs: lapack.dpttrs(pivots, multipliers, rhs)[0]
+        factor, _ = lapack.dpbtrf(band, lower=1, overwrite_ab=1)
+        return lambda rhs: lapack.dpbtrs(factor, rhs, lower=1)[0]
+
+    @cached_property
+    def _map(self) -> tuple[Matrix, Array, Matrix]:
+        """S's upper triangle; P's entries in it; and the map from D to its entries."""
+        k, P = self.k, sparse.coo_array(sparse.triu(self.P))
+        values, keys, ends = self._products(lambda i, j: j * k + i)
+        keys = np.concatenate([keys, P.col.astype(np.int64) * k + P.row, np.arange(k) * (k + 1)])
+        pattern, slots = np.unique(keys, return_inverse=True)
         S = sparse.csc_matrix((np.ones(len(pattern)), pattern % k, pattern.searchsorted(np.arange(k + 1) * k)), (k, k))
-        ends = np.append(0, (self.lengths * (self.lengths + 1) // 2)[order].cumsum())
-        to_entries = sparse.csc_array((np.concatenate(products), slots[:count], ends), (len(pattern), len(order)))
-        return S, np.bincount(slots[count : count + P.nnz], P.data, len(pattern)), to_entries, order
+        to_entries = sparse.csc_array(
+            (values, _compact(slots[: len(values)]), _compact(ends)), (len(pattern), len(ends) - 1)
+        )
+        return S, np.bincount(slots[len(values) : len(values) + P.nnz], P.data, len(pattern)), to_entries
 
     def _mapped(self, d: Array, damping: Array) -> Matrix:
-        S, own, to_entries, order = self._map
-        S.data = to_entries @ d[order] + own
+        S, own, to_entries = self._map
+        S.data = to_entries @ d + own
         diagonal = S.indptr[1:] - 1
         S.data[diagonal] += damping + SHIFT * S.data[diagonal]
         return S
+
+
+def _compact(index: Array) -> Array:
+    return index.astype(np.int32) if index.max(initial=0) < 2**31 else index
 
 
 def _by_columns(solve: Solve) -> Solve:

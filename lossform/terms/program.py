@@ -201,7 +201,9 @@ def _sparse_stack(programs: Sequence[Program], places: list[Array], k: int) -> t
     P, blocks = sparse.csr_array((k, k)), []
     for part, place in zip(programs, places, strict=True):
         A = sparse.csr_array(part.A)
-        blocks.append(sparse.csr_array((A.data, place[A.indices], A.indptr), shape=(A.shape[0], k)))
+        blocks.append(
+            sparse.csr_array((A.data, place[A.indices].astype(A.indptr.dtype), A.indptr), shape=(A.shape[0], k))
+        )
         if part.P.diagonal().any():
             own = sparse.coo_array(part.P)
             P = P + sparse.csr_array((own.data, (place[own.row], place[own.col])), shape=(k, k))
