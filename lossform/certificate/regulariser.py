@@ -34,7 +34,9 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
 
     if regulariser.compiled:
         violation = max(violation, regulariser.compiled.violation(x))
-    if not (u.any() or regulariser.may_fall or regulariser.value(x)):  # a cost at its least needs no duals to show it
+    steepest = np.maximum(program.largest_slopes(), np.abs(program.c).max())
+    zero = float(steepest @ delta) if regulariser.has_loss and errors.is_exact else 0.0
+    if not (u.any() or regulariser.may_fall) and regulariser.value(x) <= zero:  # a cost of 0 needs no duals to show it
         return Sums(0 * x, 0 * x, [Terms(program.A, u, u)], 0.0, 0.0, violation)
 
     wrong = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
@@ -62,7 +64,7 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
         sizes = np.abs(slopes)
         gradient -= slopes @ term.A
         terms.append(Terms(term.A, sizes, sizes + blur / tol))
-    priced = np.minimum(program.by_cone(np.abs(u)), np.maximum(program.largest_slopes(), np.abs(program.c).max()))
+    priced = np.minimum(program.by_cone(np.abs(u)), steepest)
     resolution = float(priced @ delta) if regulariser.has_loss else 0.0
     return Sums(gradient, own, terms, subgradient, duality_gap, violation, resolution)
 

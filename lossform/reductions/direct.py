@@ -93,6 +93,7 @@ class _Fit:
             unit = _unit(model, spread)
             dual_unit = _dual_unit(model, unit)
             request = Request.of(model.in_units(unit, dual_unit).with_kinks_within(FARTHEST_KINK), options)
+            request = request._replace(is_stubborn=refinements == 2)
             request.u[: len(u)] = u / dual_unit
             answer = solve_reduced(request, self.effort)
             self.effort.passes += 1
@@ -110,7 +111,7 @@ class _Fit:
                 tidy = without_idle_variables(self.regulariser, np.where(np.abs(x) > NOISE * sizes, snapped, 0.0))
                 unidentified = unidentified_columns(self.regulariser, cleaned * factors, request.program, answer)
                 del step, model, request, answer  # the certificate needs their room
-                for point, duals in ((tidy, cleaned), (snapped, u), (x, u), (tidy, 0 * u)):
+                for point, duals in [(tidy, cleaned), *([(snapped, u), (x, u), (tidy, 0 * u)] if refinements else [])]:
                     yield Candidate(self._solution(point, duals * factors), self.effort, unidentified)
                 if options.expired or (refinements := refinements + 1) > MOST_REFINEMENTS:
                     return
@@ -122,6 +123,9 @@ class _Fit:
         scales = np.zeros(len(program.c))
         counts, totals = (block.X != 0).sum(axis=0), abs(block.X).sum(axis=0)
         scales[0], scales[1 : self.regulariser.d] = 1.0, counts / (totals + TINY)
+        if program.P.diagonal().any():  # a ridge may hold a coefficient harder than the data does
+            slope = _dual_unit(program._replace(P=0 * program.P), spread)
+            scales /= np.sqrt(1 + program.P.diagonal() * scales**2 * spread / slope)
         if (is_open := scales == 0).any():
             known = _scale_columns(program.A, scales)
             scales[is_open] = balancing_scales(program, known, program.A[:, is_open], spread, 1.0)
@@ -173,5 +177,12 @@ def _dual_unit(program: Program, unit: float) -> float:
     slopes = np.minimum(np.maximum(program.hi, -program.lo), unit / program.smoothing)
     slopes = slopes[(slopes > 0) & (slopes < np.inf)]
     if len(slopes):
-        return float(np.quantile(slopes, 0.25))
-    return float(max(np.abs(program.c).max(), unit * program.P.diagonal().max())) or 1.0
+        return float(min(np.quantile(slopes, 0.25), _least_cost_of_cones(program)))
+    usual = float(max(np.abs(program.c).max(), unit * program.P.diagonal().max())) or 1.0
+    return min(usual, _least_cost_of_cones(program))
+
+
+def _least_cost_of_cones(program: Program) -> float:
+    """A norm's slope is the cost of the variable that bounds it."""
+    heads = [abs(program.A[group.rows[:, 0]]) @ np.abs(program.c) for group in program.cones]
+    return min((float(costs[costs > 0].min(initial=np.inf)) for costs in heads), default=np.inf)

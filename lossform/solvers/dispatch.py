@@ -5,15 +5,16 @@ from functools import cache, partial
 from time import perf_counter
 
 import cvxpy as cp
+import numpy as np
 
 from lossform.result import Effort
 from lossform.solvers import clarabel, external, native
 from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.solvers.polish import polish
+from lossform.terms.cones import project
 
 BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve, "clarabel": clarabel.solve}
 
-MANY_CONES = 16  # in a sparse program; with more, the native method must order its matrix anew at each step
 SMALL = 4000  # entries, below which Python's overhead on cones costs more than Clarabel's sparse algebra
 SPARSE_STEPS, SPARSE_AIM = 60, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
 
@@ -65,8 +66,7 @@ def _candidates(request: Request) -> list[str]:
     if any(group.kind != "soc" for group in program.cones):
         return ["clarabel", *simplex, "scs"]
     is_small = program.is_dense and program.A.size < SMALL and not request.u.any()
-    has_many_cones = not program.is_dense and sum(len(group.rows) for group in program.cones) > MANY_CONES
-    if program.cones and ((is_small and not options.rough) or has_many_cones):
+    if program.cones and is_small and not options.rough:
         return ["clarabel", "native"]
     return ["native"] if options.rough else ["native", "clarabel", *simplex]
 
@@ -83,4 +83,8 @@ def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
         return unpolished._replace(error=error)
     if request.program.is_dense:
         return polish(request, raw.z, raw.u, error)
+    if error <= options.tol and raw.iterations:  # each dual that is nearer to its end than r is to 0 goes to that end
+        moved = project(request.program, raw.u + request.program.centred(raw.z).b)
+        is_at_end = (request.program.smoothing == 0) & ((moved == request.program.lo) | (moved == request.program.hi))
+        return unpolished._replace(u=np.where(is_at_end, moved, raw.u), error=error)
     return polish(request, raw.z, raw.u, error, SPARSE_STEPS, SPARSE_AIM * options.tol, raw.system)

@@ -13,9 +13,11 @@ import numpy as np
 
 from lossform.data.arrays import TINY, Array
 from lossform.solvers import second_order
+from lossform.solvers.augmented import AugmentedSystem, suits_augmented
 from lossform.solvers.interface import Answer, Request
 from lossform.solvers.normal import Solve, System
 from lossform.solvers.second_order import ConeScaling
+from lossform.solvers.sparse_normal import SparseSystem
 from lossform.solvers.systems import system_of
 from lossform.terms.program import Program
 
@@ -24,6 +26,7 @@ SETTLING = 10  # iterations, during which a long step says nothing about bounded
 DIVERGED = 1e12
 DAMPING = 1e-11  # of the variables, so that one which no row holds stays put
 EQUATION_SMOOTHING = 1e-8  # an equation has no barrier to give it a finite weight
+LEAST_SMOOTHING = 1e-11  # far along the path, a heavier row would round away the others in its columns
 INSET = 0.002  # of its box, by which a starting dual stays inside
 COLD_DUAL = 10.0  # it costs few iterations to shrink a dual, and many to grow one
 COLD_RANGE = (1.0, 30.0)  # of the residuals in the starting μ, from afar
@@ -96,6 +99,7 @@ class Point:
         self.lam = np.maximum(-self.ends.signed(program.b), 0.0) + mu / self.s
         is_equation = np.isinf(program.lo) & np.isinf(program.hi)
         self.smoothing = np.where(width > 0, program.smoothing + np.where(is_equation, EQUATION_SMOOTHING, 0.0), np.inf)
+        self.smoothing += LEAST_SMOOTHING if isinstance(system, SparseSystem) else 0.0
         self.is_linear = not (program.smoothing.any() or program.P.diagonal().any())
         self.damping = np.full(len(self.z), DAMPING)
         self.cones = [group.rows for group in program.cones]
@@ -174,12 +178,15 @@ class Point:
 
 def interior_point(request: Request, shrink: float) -> Answer:
     """Run until μ and the infeasibility have both shrunk by this factor."""
-    point = Point(request.program, system_of(request.program), request.is_cold)
+    program = request.program
+    is_careful = request.is_stubborn and suits_augmented(program)
+    point = Point(program, AugmentedSystem(program.P, program.A) if is_careful else system_of(program), request.is_cold)
     first, infeasibility = point.mu, 1.0
     for iteration in range(1, MOST_ITERATIONS + 1):
         last = Answer(point.z, point.u, "optimal", iteration, system=point.system)
         is_nearly_done = max(point.mu / (first + TINY), infeasibility) <= NEARLY_DONE
-        if not (share := point.advance()) > STALLED and is_nearly_done:
+        share = point.advance()
+        if is_nearly_done and not (share > STALLED and point.mu >= 0):
             return last
         infeasibility *= 1 - share
         length, mu = np.abs(point.z).max(), point.mu

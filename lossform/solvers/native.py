@@ -12,7 +12,8 @@ SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
 FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
 WARM = 1e-4  # an error from which Newton's method alone converges
 HANDOVER = 1e-6  # the interior-point method has found the active set once μ has shrunk this far
-COLD_HANDOVER = 1e-7  # over the number of rows: the first μ is larger, and among more rows the closest call is closer
+COLD_HANDOVER = 1e-10  # from afar, the first μ is larger
+SPARSE_HANDOVER = 1e-17  # with a great many active rows the polish is slow, so this goes as far as it can
 TIED = 1e-12  # a residual that is only rounding
 TIED_STEPS = (2, 12)  # the first is enough unless some of those duals reach their ends
 
@@ -42,7 +43,7 @@ def solve(request: Request) -> Answer:
         and (answer := active_set(request))
     ):
         return answer
-    if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
+    if not kinks or (request.u.any() and not request.is_stubborn and request.error(0 * program.c, request.u) < WARM):
         return start
     if not (request.is_cold or options.rough) and np.median(np.abs(program.b)) < TIED:
         # Most rows lie on their kinks already. If the point is optimal, Newton's method need only find their duals.
@@ -50,7 +51,7 @@ def solve(request: Request) -> Answer:
             start = start._replace(u=polish(request, 0 * program.c, request.u, TIED, steps).u)
             if request.error(0 * program.c, start.u) <= options.tol:
                 return start
-    handover = COLD_HANDOVER / max(len(program.b), 1000) if request.is_cold else HANDOVER
+    handover = (COLD_HANDOVER if program.is_dense else SPARSE_HANDOVER) if request.is_cold else HANDOVER
     return interior_point(request, 10 * options.tol if options.rough else handover)
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from scipy.optimize import brentq
 
 from lossform.data.arrays import TINY, Array, row_max
-from lossform.solvers.augmented import AugmentedSystem, suits_augmented
 from lossform.solvers.interface import Answer, Request
 from lossform.solvers.kkt import NEGLIGIBLE
 from lossform.solvers.normal import LowRank, System
@@ -28,7 +27,6 @@ PATIENCE, PATIENCE_WITHIN_TOL = 80, 4  # rounds that may pass without halving th
 
 SIGMA_RANGE = (10.0, 1e5)  # of the first σ, which is 1/√error: rows that near a kink are taken to be on it
 LARGEST_SIGMA = 1e9  # beyond this, Cholesky's method loses what the other rows say
-LARGEST_AUGMENTED_SIGMA = 1e20
 FAST_RISE, SLOW_RISE, FEW_STEPS = 100, 5, 3  # σ rises fast after an inner problem that took few steps
 GENTLE = 1e-3  # a row that bends over more than this distance needs no σ
 CONE_NOISE = (1e3, 1e12)  # σr may exceed a dual that matters by the first factor, or by the second times the error
@@ -53,8 +51,6 @@ def polish(
     r, gradient = program.b - system.times(z), program.P @ z + program.c  # updated by steps, to keep their digits
     best, primal = Answer(z, u, "user_limit"), min(error, 1.0)
     gradient_scale = normalisers.of_gradient(program, u) if program.cones else normalisers.gradient
-    newton, largest = system, LARGEST_SIGMA
-    is_stubborn = request.u.any() and suits_augmented(program)  # an earlier answer was rejected
     steps = inner_steps = idle = 0
     while True:
         if not inner_steps:
@@ -71,18 +67,16 @@ def polish(
         idle = 0 if error < best.error / 2 else idle + 1
         if error < best.error:
             best = Answer(z, v, "optimal" if error <= options.tol else "user_limit", 0, error)
-        patience = PATIENCE_WITHIN_TOL if best.error < options.tol / 10 and not is_stubborn else PATIENCE
+        patience = PATIENCE_WITHIN_TOL if best.error < options.tol / 10 else PATIENCE
         if not error > aim or idle > patience or steps >= max_steps or (steps and options.expired):
             return best._replace(iterations=steps, system=system)
 
         if dual <= primal / 10 or inner_steps >= MOST_INNER_STEPS:  # the inner problem is solved well enough
             rise = FAST_RISE if inner_steps <= FEW_STEPS else SLOW_RISE
-            if strength == LARGEST_SIGMA and is_stubborn:
-                newton, largest = AugmentedSystem(program.P, program.A), LARGEST_AUGMENTED_SIGMA
-            u, strength, inner_steps = v, min(strength * rise, largest), 0
+            u, strength, inner_steps = v, min(strength * rise, LARGEST_SIGMA), 0
             continue
         d, updates = _derivative(program, x, v, gain)
-        step = newton.factor(d, DAMPING * gradient_scale + NEGLIGIBLE, updates)(-g)
+        step = system.factor(d, DAMPING * gradient_scale + NEGLIGIBLE, updates)(-g)
         along, bend = system.times(step), program.P @ step
         t = _step_length(program, x, gain * along, along, v, step @ g, step @ bend)
         z, r, gradient = z + t * step, r - t * along, gradient + t * bend

@@ -105,7 +105,9 @@ class _Core:
         self.P, self.A, self.AT, self.k = P, A, A.T, A.shape[1]
         self.lengths = np.diff(A.indptr).astype(np.int64)
         self.is_diagonal = self.lengths.max(initial=0) <= 1 and not sparse.triu(P, 1).nnz
-        self.ldl: qdldl.Solver | None = None
+        self.ldl: qdldl.Solver | None = None  # for the mapped pattern
+        self.other: qdldl.Solver | None = None  # and for that of the last matrix that was multiplied out
+        self.last: Matrix = None
 
     def factor(self, d: Array, damping: Array, extra: Matrix | None) -> Solve:
         """The solve also takes a matrix of right-hand sides. It is valid until the next factorisation."""
@@ -124,6 +126,13 @@ class _Core:
             if self._fills:
                 return _by_columns(cholesky(S.toarray()))
             S = sparse.csc_matrix(sparse.triu(S))
+            if (
+                self.last is not None
+                and np.array_equal(S.indptr, self.last.indptr)
+                and np.array_equal(S.indices, self.last.indices)
+            ):
+                ldl = self.other
+            self.last = S
         try:
             if ldl is None:
                 ldl = qdldl.Solver(S, upper=True)
@@ -131,7 +140,7 @@ class _Core:
                 ldl.update(S, upper=True)
         except (ValueError, RuntimeError):  # a zero pivot
             return failed
-        self.ldl = ldl if extra is None else None
+        self.ldl, self.other = (ldl, self.other) if extra is None and self._is_mapped else (self.ldl, ldl)
         return _by_columns(ldl.solve)
 
     def diagonal(self, d: Array, damping: Array) -> Array:
