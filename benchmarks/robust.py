@@ -13,8 +13,8 @@ from sklearn import linear_model
 import lossform as lf
 
 
-def in_r(package, call):
-    """A peer in R, timed there. `call` sees X and y, and gives (intercept, coef)."""
+def in_r(package, call, setup=""):
+    """A peer in R, timed there. `call` sees X and y, and gives (intercept, coef); `setup` is not timed."""
 
     def fit(X, y):
         with tempfile.NamedTemporaryFile() as file:
@@ -22,6 +22,7 @@ def in_r(package, call):
             script = f"""
                 suppressMessages(library({package}))
                 D <- matrix(readBin("{file.name}", "double", {y.size + X.size}), {y.size}); y <- D[, 1]; X <- D[, -1]
+                {setup}
                 seconds <- system.time(found <- {call})[3]
                 cat(sprintf("%.17g", c(seconds, found)))"""
             seconds, *found = map(

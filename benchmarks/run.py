@@ -8,6 +8,7 @@ import sys
 import convex
 import intervals
 import robust
+import structured
 import sweep
 import workbench
 from harness import print_table
@@ -19,7 +20,7 @@ TABLES = {
     "memory": convex.memory,
     "cvxpy": sweep.against_cvxpy,
     "growth": sweep.growth,
-    "unreduced": sweep.unreduced,
+    "structured": structured.structured,
     "combinatorial": robust.combinatorial,
     "paths": workbench.paths,
     "tuning": workbench.tuning,

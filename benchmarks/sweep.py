@@ -7,8 +7,7 @@ from time import perf_counter
 import cvxpy as cp
 import numpy as np
 import pandas as pd
-from harness import isolated, make_data, median_time, show
-from scipy import sparse
+from harness import make_data, median_time, show
 
 import lossform as lf
 
@@ -75,33 +74,3 @@ def growth():
             times[name] = perf_counter() - started
         slowest = max(times, key=times.get)
         print(f"| {n:,} | {show(np.median(list(times.values())))} | {slowest}: {show(times[slowest])} |", flush=True)
-
-
-def unreduced():
-    """Models that row reduction cannot help."""
-    tall, wide, scale = make_data(3000, 5), make_data(60, 600, active=3), cp.Variable(nonneg=True)
-    signal = sparse.eye_array(1000, format="csr"), np.sin(np.arange(1000) / 100) + make_data(1000, 1)[1] / 10
-
-    def worst_tenth(r):
-        return cp.sum_largest(cp.abs(r), 300)
-
-    def joint(r):
-        return cp.sum(scale + cp.huber(r, 1.35, scale))
-
-    nothing, free = PENALTIES["-"][1], CONSTRAINTS["-"][1]
-    cases = {
-        "The worst tenth of the rows, 3,000 × 5": (tall, lf.Model(worst_tenth), (worst_tenth, nothing, free)),
-        "Huber with a joint scale, 3,000 × 5": (tall, lf.Model(joint), (joint, nothing, free)),
-        "Square-root lasso, 60 × 600": (wide, lf.Model(cp.norm2, lf.Lasso(1.0)), (cp.norm2, cp.norm1, free)),
-        "Isotonic regression, sparse 1,000 × 1,000": (
-            signal,
-            lf.Model(lf.L2(), constraints=lf.Monotone(), intercept=False),
-            (cp.sum_squares, nothing, lambda b: [cp.diff(b) >= 0], False),
-        ),
-    }
-    print("| Problem | lossform | CVXPY by hand |\n|---|---|---|")
-    for name, (data, model, terms) in cases.items():
-        times = (
-            isolated(work)[0] for work in (lambda m=model, d=data: m.fit(*d).objective, partial(by_hand, *data, *terms))
-        )
-        print(f"| {name} | {' | '.join(map(show, times))} |", flush=True)

@@ -135,6 +135,13 @@ def test_any_loss_smooths_a_signal(name):
     assert_solves(model.fit(X, y), by_cvxpy(model, X, y))
 
 
+def test_a_trend_with_long_straight_runs_is_certified():
+    X, y = signal(20_000)
+    t, alpha = np.arange(20_000), 3e7
+    fit = lf.fit(X, y, lf.L2(), lambda m: alpha * cp.norm1(cp.diff(m.coef, 2)), intercept=False)
+    assert_allclose(fit.coef, np.polyval(np.polyfit(t, y, 1), t), atol=1e-6)  # so heavy a penalty allows no bend
+
+
 def test_isotonic_regression_is_exact_and_small():
     X, y = signal(30_000)
     tracemalloc.start()

@@ -179,6 +179,7 @@ def _stationarity(
         return error
     terms += [part._replace(A=part.A[:, :d]) for part in penalties.terms] if penalties else []
     count = sum(int(np.count_nonzero(part.sizes)) for part in terms)
+    count = max(count, data.rows.n) if solution.regulariser.has_loss else count  # a few rows may stand for all
     own = own[:d] + (rounding(count + 1) * sizes[:d] + stored + EPS**2 * leeway[:d]) / tol  # the rounding of g itself
     own[:first] = 0.0
     return max(error, joint(gradient[:d], terms, own))

@@ -56,7 +56,7 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
     if regulariser.compiled:
         duality_gap += regulariser.compiled.understatement(x)
     gradient = program.P @ x + program.c - u @ program.A
-    terms = [Terms(program.A, np.abs(u), np.abs(u) + least)]
+    terms = [Terms(program.A, program.by_cone(np.abs(u)), np.abs(u) + least)]  # a cone's duals are rounded together
     for term in regulariser.smooth:  # these need no duals: their slopes are known, to the rounding of their rows
         _, slopes, curvatures, _ = term.expansion(x)
         blur = row_rounding(term.A) * (np.abs(term.b) + abs(term.A) @ np.abs(x))

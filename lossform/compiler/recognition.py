@@ -20,7 +20,8 @@ AGREES = 1e-12  # the rounding of a sum over the columns
 
 def as_built_in(terms: Terms, declared: Declaration) -> Terms:
     """The same model in built-in penalties and bounds, if all of its expressions are such; else the terms as given."""
-    m, penalties, constraints = declared.m, [], terms.constraints
+    m, constraints = declared.m, terms.constraints
+    penalties: list[tuple[float, Penalty]] = []
     if not declared.trees:
         return terms
     try:

@@ -28,7 +28,7 @@ from lossform.terms.declaration import Declaration
 from lossform.terms.program import Program
 from lossform.terms.row_loss import RowLoss
 
-MOST_REFINEMENTS = 3  # solves from the last answer, if the certificate rejects it
+MOST_REFINEMENTS = 2  # solves from the last answer, if the certificate rejects it
 NOISE = 1e-11  # of a step of size 1: a hundred times the error of the polish
 COLLAPSED = 1e-9  # of y's spread: an open scale below this is 0
 
@@ -93,7 +93,6 @@ class _Fit:
             unit = _unit(model, spread)
             dual_unit = _dual_unit(model, unit)
             request = Request.of(model.in_units(unit, dual_unit).with_kinks_within(FARTHEST_KINK), options)
-            request = request._replace(is_stubborn=refinements == 2)
             request.u[: len(u)] = u / dual_unit
             answer = solve_reduced(request, self.effort)
             self.effort.passes += 1

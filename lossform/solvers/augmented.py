@@ -1,47 +1,85 @@
 """The Newton equations of a banded program, without squaring its condition number.
 
-A long run of second or third differences that are held at 0 is too ill conditioned for the normal equations.
-Here the heavy rows stay apart, as [[H, Aᵀ], [A, −1/d]], and LU pivots among them. That costs ten times as much.
+A long run of second or third differences that are held at 0 is too ill conditioned for the normal equations. So once
+some rows are heavy, those that tie variables stay apart, as [[H, Aᵀ], [A, −1/d]], and a banded LU pivots among them.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import splu
+from scipy.linalg import lapack
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from lossform.data.arrays import Array, Matrix, scale_rows
-from lossform.solvers.normal import LowRank, Solve, failed
-from lossform.solvers.sparse_normal import LONG_ROW
+from lossform.data.arrays import TINY, Array
+from lossform.solvers.normal import LowRank, Solve
+from lossform.solvers.sparse_normal import SparseSystem
 from lossform.terms.program import Program
 
-HEAVY = 1e4  # a weight whose square still leaves half of the digits
+HEAVY = 1e9  # a weight that leaves the other rows in its columns fewer than half of their digits
+WIDEST = 16  # diagonals on each side
 
 
-def suits_augmented(program: Program) -> bool:
-    """With a long row or a full column, pivoting could fill the factors."""
-    if program.is_dense or program.cones:
-        return False
-    return max(np.diff(program.A.indptr).max(initial=0), np.bincount(program.A.indices).max(initial=0)) <= LONG_ROW
+class Factors(NamedTuple):
+    """Calling it solves the normal equations."""
+
+    system: "AugmentedSystem"
+    d: Array
+    lu: Array
+    pivots: Array
+
+    def __call__(self, rhs: Array) -> Array:
+        return self.step(np.zeros(len(self.d)), rhs)[0]
+
+    def step(self, r: Array, rhs: Array) -> tuple[Array, Array]:
+        """dz and du = D·(r − A·dz), where H·dz = rhs + AᵀD·r. A heavy row's du is solved for, not multiplied out."""
+        system, k, d = self.system, len(rhs), np.where(self.system.ties, 0.0, self.d)
+        known = np.empty(len(system.place))
+        known[system.place] = np.append(rhs + system.transposed(d * r), r[system.ties])
+        found = lapack.dgbtrs(self.lu, system.width, system.width, known, self.pivots)[0][system.place]
+        du = d * (r - system.times(found[:k]))
+        du[system.ties] = -found[k:]
+        return found[:k], du
 
 
-class AugmentedSystem(NamedTuple):
-    P: Matrix
-    A: Matrix
+@dataclass(frozen=True, eq=False)
+class AugmentedSystem:
+    normal: SparseSystem
+    ties: Array  # marks the rows with several entries
+    place: Array  # of each variable, and then of each such row, in the banded order
+    width: int
+    slots: Array  # in LAPACK's band storage, of the entries that do not change
+    entries: Array
+
+    @classmethod
+    def of(cls, program: Program, normal: SparseSystem) -> "AugmentedSystem | None":
+        """None if no ordering makes a narrow band, or if first differences are the worst that it has."""
+        A, lengths = program.A, np.diff(program.A.indptr)
+        if program.cones or not 2 < lengths.max(initial=0) <= WIDEST or np.bincount(A.indices).max() > WIDEST:
+            return None
+        ties = lengths > 1
+        K = sparse.block_array([[program.P, A[ties].T], [A[ties], None]], format="csr")
+        place = np.empty(K.shape[0], dtype=np.int32)
+        place[reverse_cuthill_mckee(K, symmetric_mode=True)] = np.arange(K.shape[0])
+        rows, columns = place.repeat(np.diff(K.indptr)), place[K.indices]
+        if (width := int(np.abs(rows - columns).max())) > WIDEST:
+            return None
+        return cls(normal, ties, place, width, columns * np.int64(3 * width) + (2 * width + rows), K.data)
 
     def times(self, z: Array) -> Array:
-        return self.A @ z
+        return self.normal.times(z)
 
     def transposed(self, u: Array) -> Array:
-        return u @ self.A
+        return self.normal.transposed(u)
 
     def factor(self, d: Array, damping: Array, updates: Sequence[LowRank] = ()) -> Solve:
-        is_heavy = d > HEAVY
-        H = self.P + self.A.T @ scale_rows(self.A, np.where(is_heavy, 0.0, d)) + sparse.diags_array(damping)
-        A = self.A[is_heavy]
-        try:
-            lu = splu(sparse.block_array([[H, A.T], [A, sparse.diags_array(-1 / d[is_heavy])]], format="csc"))
-        except RuntimeError:  # singular
-            return failed
-        return lambda rhs: lu.solve(np.pad(rhs, (0, A.shape[0])))[: len(rhs)]
+        if d[self.ties].max() < HEAVY:
+            return self.normal.factor(d, damping)
+        band = np.zeros((len(self.place), 3 * self.width + 1))
+        band.reshape(-1)[self.slots] = self.entries
+        singles = np.where(self.ties, 0.0, d) @ self.normal.A.power(2)
+        band[self.place, 2 * self.width] += np.append(singles + damping, -1 / (d[self.ties] + TINY))
+        lu, pivots, _ = lapack.dgbtrf(band.T, self.width, self.width, overwrite_ab=1)
+        return Factors(self, d, lu, pivots)

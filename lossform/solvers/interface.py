@@ -46,7 +46,6 @@ class Request(NamedTuple):
     options: Options
     longest_step: float = UNBOUNDED_STEP  # a longer one counts as unbounded
     is_cold: bool = False  # whether z = 0 says nothing about which rows are near their breaks
-    is_stubborn: bool = False  # whether a polished answer has been rejected already
 
     @classmethod
     def of(cls, program: Program, options: Options) -> "Request":

@@ -13,7 +13,7 @@ import numpy as np
 
 from lossform.data.arrays import TINY, Array
 from lossform.solvers import second_order
-from lossform.solvers.augmented import AugmentedSystem, suits_augmented
+from lossform.solvers.augmented import Factors
 from lossform.solvers.interface import Answer, Request
 from lossform.solvers.normal import Solve, System
 from lossform.solvers.second_order import ConeScaling
@@ -158,10 +158,14 @@ class Point:
 
     def _direction(self, newton: Newton, r: Array, target: Array | None) -> Direction:
         """Newton's step towards λ = target, or towards μ = 0. r has the targets added."""
-        du = self._weighed(newton, r)
-        dz = newton.solve(self.system.transposed(du + self.u) - newton.gradient)
-        along = self.system.times(dz)
-        du -= self._weighed(newton, along)
+        if isinstance(newton.solve, Factors):
+            dz, du = newton.solve.step(r, self.system.transposed(self.u) - newton.gradient)
+            along = self.system.times(dz)
+        else:
+            du = self._weighed(newton, r)
+            dz = newton.solve(self.system.transposed(du + self.u) - newton.gradient)
+            along = self.system.times(dz)
+            du -= self._weighed(newton, along)
         ds = self.ends.signed(du)
         s_rate = ds / self.s
         lam_rate = -1 - s_rate if target is None else target / self.lam - 1 - s_rate
@@ -178,9 +182,7 @@ class Point:
 
 def interior_point(request: Request, shrink: float) -> Answer:
     """Run until μ and the infeasibility have both shrunk by this factor."""
-    program = request.program
-    is_careful = request.is_stubborn and suits_augmented(program)
-    point = Point(program, AugmentedSystem(program.P, program.A) if is_careful else system_of(program), request.is_cold)
+    point = Point(request.program, system_of(request.program), request.is_cold)
     first, infeasibility = point.mu, 1.0
     for iteration in range(1, MOST_ITERATIONS + 1):
         last = Answer(point.z, point.u, "optimal", iteration, system=point.system)

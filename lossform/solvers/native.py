@@ -43,7 +43,7 @@ def solve(request: Request) -> Answer:
         and (answer := active_set(request))
     ):
         return answer
-    if not kinks or (request.u.any() and not request.is_stubborn and request.error(0 * program.c, request.u) < WARM):
+    if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
         return start
     if not (request.is_cold or options.rough) and np.median(np.abs(program.b)) < TIED:
         # Most rows lie on their kinks already. If the point is optimal, Newton's method need only find their duals.

@@ -177,7 +177,7 @@ class _Core:
         values, slots = np.empty(ends[-1]), np.empty(ends[-1], dtype=np.int64)
         for length in np.flatnonzero(np.bincount(self.lengths)):
             sources, targets = A.indptr[:-1][self.lengths == length], ends[:-1][self.lengths == length]
-            for pair, (i, j) in enumerate(zip(*np.triu_indices(length), strict=True)):
+            for pair, (i, j) in enumerate(zip(*np.triu_indices(int(length)), strict=True)):
                 values[targets + pair] = A.data[sources + i] * A.data[sources + j]
                 slots[targets + pair] = slot(
                     A.indices[sources + i].astype(np.int64), A.indices[sources + j].astype(np.int64)

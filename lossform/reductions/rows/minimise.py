@@ -97,7 +97,7 @@ def fit_to_sample(problem: ScaledProblem, start: Point) -> Point:
 
 
 def _is_tied(problem: ScaledProblem, point: Point) -> bool:
-    """Whether a large share of the rows lie on a kink. The objective is then a sharp cone, with no use for a Hessian."""
+    """Whether a large share of the rows lie on a kink. The objective is then a sharp cone, and has no Hessian."""
     if not (problem.row_loss.has_kinks and problem.row_loss.is_sum):
         return False
     survey, kinks = problem.survey, [plq.knot for plq in problem.row_loss.plqs if plq.is_kink]
