@@ -45,12 +45,12 @@ class Fit:
         status: "optimal", "time_limit", "unchecked" (integer variables) or "estimate" (Theil-Sen).
         solver: The backend that solved the last problem.
         iterations: The backend's iterations and the polish steps, over all rounds.
-        seconds: ResidualBound-clock time.
+        seconds: Wall-clock time.
         residuals: y − prediction, for every row.
         duals: One for each CVXPY constraint, with CVXPY's signs: a list, or a dict if any has a name.
         variables: The values of the user's own CVXPY variables, by name.
         names: The column labels as X had them, or None if X had none.
-        unidentified: The columns whose coefficients neither the data nor a ridge penalty determines.
+        unidentified: The columns whose coefficients neither the data, a ridge nor a binding constraint determines.
         loss: The loss, with δ resolved.
         effort: What the backend itself did.
     """

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.optimize import linprog
 from support import LOSSES, make_data
 
@@ -187,3 +188,21 @@ def test_a_matrix_constraint_that_does_not_bind_changes_nothing(size):
     X, y = make_data(100)
     held = lf.fit(X, y, lf.Huber(1.0), constraints=lambda m: size(cp.reshape(m.coef, (2, 2), order="F")) <= 20)
     assert_allclose(held.coef, lf.fit(X, y, lf.Huber(1.0)).coef, atol=1e-6)
+
+
+@pytest.mark.parametrize("p", [301, 2001])
+def test_nearly_dependent_columns_hide_nothing_among_many(p):
+    a, z, noise = np.random.default_rng(1).normal(size=(3, 3000))
+    X, y = np.eye(3000, p), 10 * z + noise
+    X[:, 0], X[:, 1] = a, a + 1e-8 * z
+    least = np.linalg.lstsq(np.column_stack([a, z])[p:], y[p:])[1][0] / 2  # the other columns take their own rows
+    with suppress(*[lf.NotConverged] if p > 2000 else []):
+        assert lf.fit(sparse.csr_array(X), y, lf.L2(), intercept=False).objective < 1.01 * least
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.Huber(1.0), lambda r: cp.square(r[1:])])
+def test_huge_coefficients_that_cancel_on_a_few_rows_excuse_nothing(loss):
+    (x, y), dummy = make_data(500, 1), np.arange(500) < 100
+    rest = lf.fit(x[100:], y[100:], lf.Huber(1.0) if loss == lf.Huber(1.0) else lf.L2(), intercept=False)
+    X = np.column_stack([x, dummy, dummy])
+    assert not lf.Model(loss, intercept=False).check(X, y + 50 * dummy, [*rest.coef, 1e17, -1e17]).passed

@@ -299,3 +299,24 @@ def test_the_route_is_told(caplog):
     with caplog.at_level(logging.INFO, "lossform"):
         fit = lf.fit(*make_data(), cp.norm2)
     assert fit.effort.route.startswith("direct") and "norm2" in fit.effort.route and fit.effort.route in caplog.text
+
+
+def test_a_joint_scale_serves_fixed_effects():
+    (X, y), model = panel(1200, 200), lf.Model(OWN_LOSSES["joint scale"], intercept=False)
+    fit = model.fit(X, y)
+    assert_solves(fit, by_cvxpy(model, X, y))
+    assert fit.solver == "native"
+
+
+def test_an_empty_domain_is_named():
+    with pytest.raises(lf.Infeasible, match="No fit lies within the domain of the loss"):
+        lf.fit(*make_data(500), lambda r: -cp.log(1 - cp.square(r)))
+
+
+def test_ransac_takes_many_constraints_and_needs_a_loss():
+    (X, y), grid = make_data(400, 2), np.random.default_rng(0).normal(size=(500, 2))
+    assert (
+        grid @ lf.ransac(X, y, lf.Model(lf.L2(), None, lf.Linear(grid, upper=3)), max_trials=20).coef
+    ).max() < 3 + 1e-9
+    with pytest.raises(lf.InputError, match="has none"):
+        lf.ransac(X, y, lf.Model(None, lf.Ridge(1)))

@@ -5,19 +5,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from lossform.certificate import regulariser as regulariser_sums
 from lossform.certificate import rows as row_sums
 from lossform.certificate.definition import definition_error
 from lossform.certificate.rounding import ResidualErrors, rounding
-from lossform.certificate.stationarity import Terms, componentwise, joint
+from lossform.certificate.stationarity import FEW_COLUMNS, Terms, componentwise, joint
 from lossform.certificate.witness import RowDuals, Solution
 from lossform.data.arrays import EPS, TINY, Array
 from lossform.data.rows import Block
 from lossform.data.survey import Centred
 from lossform.terms.row_loss import RowLoss
-
-JOINT_COLUMNS = 300  # with more, the joint measure's p³ is spent only on answers that leave rows' duals unlisted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,9 +68,8 @@ def certify(solution: Solution, tol: float) -> Certificate:
     is_sharpened = bool(solution.row_loss.smooth_maxima) and np.abs(duals.of_maximum).sum() > 0
     form = solution.row_loss.sharpened() if is_sharpened and _is_cold(solution.row_loss, duals) else solution.row_loss
     loss = row_sums.Loss.at(form, data.rows, theta)
-    is_sampled = len(duals.rows) < data.rows.n and not regulariser.has_loss
-    is_joint = is_sampled or data.rows.p <= JOINT_COLUMNS
-    errors = ResidualErrors.of(data, theta, tol, is_sampled=is_joint)
+    is_sampled = data.rows.p <= FEW_COLUMNS or (len(duals.rows) < data.rows.n and not regulariser.has_loss)
+    errors = ResidualErrors.of(data, theta, tol, is_sampled)
     # A scale that collapses gives the L1 fit, which a penalty may pull away from the residuals of 0.
     if regulariser.declared.loss.needs_scale and (solution.median or not regulariser.declared.costs):
         loss = loss._replace(medians=_range_of_medians(solution.median, data, errors))
@@ -90,11 +88,11 @@ def certify(solution: Solution, tol: float) -> Certificate:
     penalty = regulariser.value(x) if penalties else 0.0
     smoothing_gap = 0.0 if form is solution.row_loss else smooth - (form.maximum - solution.row_loss.maximum) * rows.top
     duality_gap = rows.duality_gap + smoothing_gap + (penalties.duality_gap if penalties else 0.0)
-    terms = rows.terms + ([row_sums.sampled_terms(data.pilot, loss, errors, tol)] if is_joint else [])
+    terms = rows.terms + ([row_sums.sampled_terms(data.pilot, loss, errors, tol)] if is_sampled else [])
     resolution = _resolution(terms, errors) + (penalties.resolution if penalties else 0.0)
     subgradient = max(rows.subgradient, penalties.subgradient if penalties else 0.0)
     found = {
-        "stationarity": _stationarity(solution, rows.moment, terms, penalties, is_joint, tol),
+        "stationarity": _stationarity(solution, rows.moment, terms, penalties, tol),
         "complementarity": max(subgradient, _maximum_error(form, duals, rows)),
         "duality gap": duality_gap / (abs(loss_value) + abs(penalty) + resolution / tol + TINY),
     }
@@ -158,7 +156,6 @@ def _stationarity(
     moment: Array,
     terms: list[Terms],
     penalties: regulariser_sums.Sums | None,
-    is_joint: bool,
     tol: float,
 ) -> float:
     data, d = solution.regulariser.data, len(moment)
@@ -167,22 +164,39 @@ def _stationarity(
     gradient[:d] -= moment
     sums = np.array([own, own]) + sum(part.sums() for part in (penalties.terms if penalties else ()))
     # More terms only lower an error, so on wide data X's are added up just for the columns that still need them.
-    needed = slice(None) if is_joint else np.flatnonzero(np.abs(gradient[1:d]) > tol / 100 * sums[1, 1:d])
-    terms, data_sums = [part.with_intercept(needed) for part in terms], np.zeros((2, d))
-    data_sums[:, np.append(0, np.arange(1, d)[needed])] = sum(part.sums() for part in terms)
+    coupled = _coupled_columns(data, solution.theta[1:])
+    needed = np.flatnonzero(coupled | (np.abs(gradient[1:d]) > tol / 100 * sums[1, 1:d]))
+    terms = [part.with_intercept(needed if len(needed) < d - 1 else slice(None)) for part in terms]
+    columns, data_sums = np.append(0, needed + 1), np.zeros((2, d))
+    data_sums[:, columns] = sum(part.sums() for part in terms)
     sums[:, :d] += data_sums
     sizes, leeway = sums
     stored = EPS * np.abs(np.append(0.0, data.origin[1:])) * data_sums[0, 0]  # X is rounded before its offsets come off
     leeway[:d] += stored / tol
     error = float(componentwise(gradient, leeway)[first:].max())
-    if not is_joint or not error <= 1:
+    if not (coupled.any() and error <= 1):
         return error
-    terms += [part._replace(A=part.A[:, :d]) for part in penalties.terms] if penalties else []
+    terms += [part._replace(A=part.A[:, columns]) for part in penalties.terms] if penalties else []
     count = sum(int(np.count_nonzero(part.sizes)) for part in terms)
     count = max(count, data.rows.n) if solution.regulariser.has_loss else count  # a few rows may stand for all
     own = own[:d] + (rounding(count + 1) * sizes[:d] + stored + EPS**2 * leeway[:d]) / tol  # the rounding of g itself
     own[:first] = 0.0
-    return max(error, joint(gradient[:d], terms, own))
+    return max(error, joint(gradient[columns], terms, own[columns]))
+
+
+def _coupled_columns(data: Centred, coef: Array) -> Array:
+    """Those that may be nearly dependent without being exactly so, and so must be measured jointly.
+
+    Of many columns that are mostly at 0, it is those in use.
+    """
+    X, (n, p) = data.pilot.whole.X, (data.rows.n, data.rows.p)
+    if p <= FEW_COLUMNS:
+        return np.ones(p, dtype=bool)
+    if sparse.issparse(X) and np.diff(X.indptr).max() <= 1:  # they are orthogonal
+        return np.zeros(p, dtype=bool)
+    if p <= n and np.count_nonzero(coef) > p / 2:
+        return np.ones(p, dtype=bool)
+    return (coef != 0) & (np.count_nonzero(coef) <= n)
 
 
 def _or_infinite(error: float) -> float:

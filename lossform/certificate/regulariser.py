@@ -29,7 +29,9 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
     scale = program.by_cone(np.abs(program.b) + abs(program.A) @ np.abs(x))
     delta = row_rounding(program.A) * scale
     if regulariser.has_loss:
-        scale = np.minimum(scale, program.by_cone(abs(program.A) @ _noticeable(regulariser, x, errors)) + delta / tol)
+        typical = program.by_cone(abs(program.A) @ _noticeable(regulariser, x, errors))
+        delta = np.minimum(delta, np.sqrt(tol) * typical + tol * program.by_cone(np.abs(program.b)))
+        scale = np.minimum(scale, typical + delta / tol)
     violation = ((infeasibility(program, r) - delta) / (scale + TINY)).max(initial=0.0)
 
     if regulariser.compiled:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossform.data.arrays import EPS, TINY, Array, Matrix
+from lossform.data.arrays import EPS, Array, Matrix
 from lossform.data.rows import Block
 from lossform.data.survey import Centred
 
@@ -28,30 +28,28 @@ class ResidualErrors(NamedTuple):
     theta: Array
     gamma: float
     resolution: float  # a response of 0 is known as well as the smallest ones beside it
-    cancellation: float  # the share of the rounding of x·θ that is allowed for
+    allowed: float  # the most that the rounding of x·θ counts for
     median: float  # of |r|
     is_exact: bool  # whether that is only rounding
     tol: float
-    is_sampled: bool  # whether the sizes of the gradient's terms come from the pilot sample
+    is_sampled: bool  # whether the sizes of the gradient's terms come from a sample of the rows
 
     @classmethod
     def of(cls, data: Centred, theta: Array, tol: float, is_sampled: bool) -> "ResidualErrors":
         """Huge coefficients that cancel could excuse anything. So their rounding counts only up to √tol of the
-        typical residual or, for an exact fit, up to tol of y's spread."""
+        typical residual or, for an exact fit, up to tol of y's spread or of the row's own y."""
         block, gamma = data.pilot.whole, row_rounding(data.pilot.whole.X)
         median = _median(np.abs(block.residuals(theta)))
         typical = gamma * _median(_fitted_terms(block, theta))
         allowed = np.sqrt(tol) * median + tol * data.levels.spread + gamma * abs(data.levels.middle)
         is_exact = median <= typical + gamma * data.levels.fine
-        return cls(
-            theta, gamma, data.levels.fine, min(allowed / (typical + TINY), 1.0), median, is_exact, tol, is_sampled
-        )
+        return cls(theta, gamma, data.levels.fine, allowed, median, is_exact, tol, is_sampled)
 
     def at(self, block: Block) -> tuple[Array, Array]:
         """Each residual's rounding error δ, and its scale: the size of its terms, or the median residual if less."""
         fitted = _fitted_terms(block, self.theta)
         given = np.abs(block.y) + self.resolution
-        delta = self.gamma * (given + self.cancellation * fitted)
+        delta = self.gamma * given + np.minimum(self.gamma * fitted, self.allowed + self.tol * given)
         return delta, np.minimum(given + fitted, self.median + delta)
 
 

@@ -4,9 +4,14 @@ and of the regulariser. Both measures ask by what share those terms would have t
 from typing import NamedTuple
 
 import numpy as np
+import qdldl
 from scipy import linalg, sparse
 
 from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, row_max, scale_rows, with_ones
+
+FEW_COLUMNS = 300  # with more, QR would cost more than the fit, and a shifted Cholesky factor gives a lower bound
+SHIFT = 100 * EPS  # of the diagonal of BᵀB; columns that differ by less than its root count as differing by that
+FILLS, MOST_DENSE_COLUMNS = 30, 6400  # entries a column, from which a sparse factor may be full; the memory limit
 
 
 class Terms(NamedTuple):
@@ -52,11 +57,24 @@ def _least_norm(blocks: list[Matrix], diagonal: Array, gradient: Array) -> float
     """The least ‖e‖ with Bᵀe = g, where B stacks the blocks and the diagonal: ‖R⁻ᵀg‖, for B = QR."""
     units = 1 / diagonal
     blocks = [block @ sparse.diags_array(units) if sparse.issparse(block) else block * units for block in blocks]
-    gram = sum((dense(block.T @ block) for block in blocks), np.eye(len(units)))
+    grams = [block.T @ block for block in blocks]
+    if len(units) > FEW_COLUMNS and all(sparse.issparse(gram) for gram in grams):
+        gram = sum(grams, sparse.eye_array(len(units)))
+        if gram.nnz < FILLS * len(units) or len(units) > MOST_DENSE_COLUMNS:
+            return _sparse_least_norm(gram, gradient * units)
+    gram = sum(map(dense, grams), np.eye(len(units)))
+    if len(units) > FEW_COLUMNS:
+        gram[np.diag_indices_from(gram)] *= 1 + SHIFT
     R, failed = linalg.lapack.dpotrf(gram)
     order = np.arange(len(units))
-    if failed or not (R.diagonal() ** 2 > np.sqrt(EPS) * gram.diagonal()).all():  # BᵀB has lost half of its digits
+    has_lost_digits = not (R.diagonal() ** 2 > np.sqrt(EPS) * gram.diagonal()).all()
+    if failed or (has_lost_digits and len(units) <= FEW_COLUMNS):
         B = np.vstack([*map(dense, blocks), np.eye(len(units))])
         B = B[np.argsort(-row_max(B))]  # with sorted rows and pivoted columns, light rows stay accurate
         R, order = linalg.qr(B, mode="r", pivoting=True, check_finite=False)
     return float(np.linalg.norm(linalg.blas.dtrsv(R[: len(units)], (gradient * units)[order], trans=1)))
+
+
+def _sparse_least_norm(gram: Matrix, gradient: Array) -> float:
+    shifted = sparse.csc_matrix(gram + SHIFT * sparse.diags_array(gram.diagonal()))
+    return float(np.sqrt(abs(gradient @ qdldl.Solver(shifted).solve(gradient))))

@@ -19,6 +19,7 @@ from lossform.model import Model, require_model
 from lossform.result import Fit
 from lossform.solvers.interface import Options
 from lossform.terms.losses import L2
+from lossform.terms.row_loss import RowLoss
 
 RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a level has no rows
 
@@ -69,6 +70,8 @@ class Search:
         self.rng = read_seed(seed)
         self.survey = survey = self.problem.survey
         declared = self.problem.declared
+        if declared.row_loss == RowLoss():
+            raise InputError(f"{method} chooses rows by their loss, and the model has none. Give one, or use lf.fit.")
         if declared.rowwise:  # its rows' own constants count in the final fit; the search is by least squares
             declared = replace(declared, loss=L2())
         if declared.rules:  # so that constraints in conflict are reported as such

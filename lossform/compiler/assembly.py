@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 from cvxpy.constraints import Equality, Inequality
-from scipy import linalg, sparse
+from scipy import fft, linalg, sparse
 
 from lossform.compiler.affine import Affine, spread_over
 from lossform.compiler.atoms import Norms, Reader, Rows
@@ -188,7 +188,7 @@ class _Layout:
             yield _Block(Program.empty(self.k, self.is_dense).with_diagonal(1 / part.smoothing @ (A * A)), None)
         elif is_squares and _is_tall(A):
             roots = 1 / np.sqrt(part.smoothing)
-            yield _Block(Program.of_rows(*_triangular(scale_rows(A, roots), roots * b), -np.inf, np.inf, 1.0), None)
+            yield _Block(Program.of_rows(*_compressed(scale_rows(A, roots), roots * b), -np.inf, np.inf, 1.0), None)
         else:
             yield _Block(Program.of_rows(A, b, part.lo, part.hi, part.smoothing), part.value)
 
@@ -197,7 +197,7 @@ class _Layout:
         if not np.isfinite(bounds).all():
             raise Unreadable
         if len(bounds) == 1 and _is_tall(A):
-            A, b = _triangular(A, b)
+            A, b = _compressed(A, b)
         count = len(bounds)
         rows = np.column_stack([np.arange(count), count + np.arange(len(b)).reshape(count, -1)])
         program = Program.of_rows(_vstack([heads, A]), np.append(bounds, b), -np.inf, np.inf)
@@ -214,8 +214,11 @@ def _is_tall(A: Matrix) -> bool:
     return isinstance(A, np.ndarray) and A.shape[0] > 2 * (A.shape[1] + 1)
 
 
-def _triangular(A: Array, b: Array) -> tuple[Array, Array]:
-    """Fewer rows with the same ‖b − A·x‖ for every x: the triangular factor of [A, b]."""
+def _compressed(A: Array, b: Array) -> tuple[Array, Array]:
+    """Fewer rows with the same ‖b − A·x‖ for every x: the triangular factor of [A, b], rotated.
+
+    The rotation spreads the residual over all the rows, as it was, so that the gradient's terms keep their sizes.
+    """
     gram = np.block([[A.T @ A, (moment := b @ A)[:, None]], [moment, b @ b]])
     used = gram.diagonal() > 0
     R, failed = linalg.lapack.dpotrf(gram[np.ix_(used, used)])
@@ -223,4 +226,5 @@ def _triangular(A: Array, b: Array) -> tuple[Array, Array]:
         R = np.linalg.qr(np.column_stack([A, b])[:, used], mode="r")
     factor = np.zeros((max(len(R), 1), len(used)))
     factor[: len(R), used] = R
+    factor = fft.dct(factor, norm="ortho", axis=0)
     return factor[:, :-1], factor[:, -1]

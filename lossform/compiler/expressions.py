@@ -19,7 +19,7 @@ from lossform.overlap import filtered_warnings
 from lossform.terms.jets import Unreadable
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import DENSE_COLUMNS
-from lossform.terms.trees import scalar, substitute, summands
+from lossform.terms.trees import scalar, substitute, summands, value_at
 
 DIFFERENCE_STEP = 1e-9  # relative: far above rounding, and small enough to stay on one piece of a function
 COMPILED_NUMBERS = 50  # that CVXPY and a solver hold for each entry of X; a row costs as much as eight entries
@@ -35,31 +35,43 @@ class _IntegerLayout(SCS):
         return "LOSSFORM"
 
 
-class Own(NamedTuple):
-    """One of the user's own variables."""
-
-    name: str
-    twin: cp.Variable  # it has the same attributes, and leaves the user's variable alone
-    place: slice  # in x
-
-
 class Variables(NamedTuple):
-    """What the expressions are written on."""
+    """The values of the model's symbols, and of the user's own variables, at a point x."""
 
-    x: cp.Variable
-    own: list[Own]
+    setting: Setting
+    own: list[tuple[cp.Variable, slice]]  # each with its place in x
 
     def values(self, x: Array) -> dict[str, Any]:
+        """Of the user's own variables, by name."""
         values = {}
-        for name, twin, place in self.own:
-            value = x[place].reshape(twin.shape, order="F")
-            values[name] = np.asarray(twin.project(value) if _is_discrete(twin) else value)[()]
+        for variable, place in self.own:
+            value = x[place].reshape(variable.shape, order="F")
+            values[variable.name()] = np.asarray(variable.project(value) if _is_discrete(variable) else value)[()]
         return values
 
     def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
+        m, block, origin = self.setting.m, self.setting.block, self.setting.origin
+        theta = x[: m.p + 1]
+        values = {variable.id: value for (variable, _), value in zip(self.own, self.values(x).values(), strict=True)}
+        values[m.coef.id] = theta[1:]
+        if m.has_intercept:
+            values[m.intercept.id] = theta[0] + origin[0] - origin[1:] @ theta[1:]
+        if block is not None:
+            values[m.residuals.id] = block.residuals(theta)
+        return [value_at(tree, values) for tree in trees]
+
+
+class Twins(NamedTuple):
+    """For CVXPY, the expressions are rewritten on one vector x, and on a twin of each of the user's variables."""
+
+    x: cp.Variable
+    variables: Variables
+    twins: list[cp.Variable]
+
+    def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
         self.x.save_value(np.resize(x, self.x.size))
-        for own, value in zip(self.own, self.values(x).values(), strict=True):
-            own.twin.save_value(np.asarray(value))
+        for twin, value in zip(self.twins, self.variables.values(x).values(), strict=True):
+            twin.save_value(np.asarray(value))
         return [_value(tree) for tree in trees]
 
 
@@ -77,9 +89,13 @@ class Compiled:
     smooth: tuple[Smooth, ...]
     is_read: bool  # by lossform; CVXPY's own rewriting is trusted for what is affine
 
+    def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
+        """Parts of `cost` or of `written`."""
+        return self.rescaler.evaluate(trees, x)
+
     def _sensitivities(self, trees: list[Any], x: Array, values: list[Any]) -> list[Any]:
         """About Σⱼ |xⱼ·∂f/∂xⱼ| for each expression f: the size of its terms."""
-        moved = [self.variables.evaluate(trees, point) for point in around(x, DIFFERENCE_STEP)]
+        moved = [self.evaluate(trees, point) for point in around(x, DIFFERENCE_STEP)]
         changes = (np.abs(a - value) + np.abs(b - value) for value, a, b in zip(values, *moved, strict=True))
         return [np.nan_to_num(change) / DIFFERENCE_STEP for change in changes]
 
@@ -89,7 +105,7 @@ class Compiled:
 
     def value(self, x: Array) -> float:
         """The cost, from the expressions themselves."""
-        value = scalar(self.variables.evaluate([self.cost], x)[0])
+        value = scalar(self.evaluate([self.cost], x)[0])
         return value if np.isfinite(value) else self._programs_value(x)  # rounding can leave a domain
 
     def understatement(self, x: Array) -> float:
@@ -109,7 +125,7 @@ class Compiled:
         """Of the constraints as they were written, relative to the size of their terms."""
         worst = 0.0
         for constraint in self.written:
-            left, right = values = self.variables.evaluate(constraint.args, x)
+            left, right = values = self.evaluate(constraint.args, x)
             excess = np.abs(left - right) if isinstance(constraint, Equality) else left - right
             terms = np.abs(left) + np.abs(right)
             if np.any(excess > DIFFERENCE_STEP / 1000 * terms):
@@ -137,42 +153,44 @@ def compile_terms(
 
     lossform's own reader is tried first. It takes all of the terms or none.
     """
-    m, block, origin = setting.m, setting.block, setting.origin
-    cost = sum(costs, cp.Constant(0.0))
+    m, cost = setting.m, sum(costs[1:], costs[0]) if costs else cp.Constant(0.0)
     symbols = {m.coef.id, m.residuals.id} | ({m.intercept.id} if m.has_intercept else set())
-    own = list(
-        {var.id: var for tree in (cost, *constraints) for var in tree.variables() if var.id not in symbols}.values()
-    )
-    if len({var.name() for var in own}) < len(own):
+    own = list({v.id: v for tree in (cost, *constraints) for v in tree.variables() if v.id not in symbols}.values())
+    if len({variable.name() for variable in own}) < len(own):
         raise InputError("Two of the model's own CVXPY variables share a name. Give each its own name.")
-    kept = m.p + 1 + sum(var.size for var in own)
-    x = cp.Variable(kept + sum(np.prod(shape, dtype=int) for c in constraints for shape in _dual_shapes(c)))
-    slots = _Slots(x, m.p + 1)
+    ends = np.cumsum([m.p + 1, *(variable.size for variable in own)])
+    variables = Variables(setting, [(variable, slice(*ends[i : i + 2])) for i, variable in enumerate(own)])
+    try:
+        program, constant, readers, smooth = read_terms(setting, cost, constraints, own)
+    except Unreadable:
+        typical = [np.pad(theta, (0, ends[-1] - len(theta))) for theta in typical]
+        return _compiled_by_cvxpy(variables, cost, constraints, typical, near)
+    rescaler = Rescaler(variables.evaluate, [], None)
+    return Compiled(program, variables, rescaler, cost, constraints, readers, constant, smooth, is_read=True)
+
+
+def _compiled_by_cvxpy(
+    variables: Variables, cost: Any, constraints: list[Any], typical: list[Array], near: Array | None
+) -> Compiled:
+    setting = variables.setting
+    m, block, origin = setting.m, setting.block, setting.origin
+    x = cp.Variable(len(typical[0]) + sum(np.prod(shape, dtype=int) for c in constraints for shape in _dual_shapes(c)))
     coef, intercept = x[1 : m.p + 1], x[0] if m.has_intercept else cp.Constant(0.0)
     users = intercept + origin[0] - origin[1:] @ coef if origin.any() else intercept
     replacements = {m.coef.id: coef} | ({m.intercept.id: users} if m.has_intercept else {})
     if block is not None:
+        entries = block.X.nnz if sparse.issparse(block.X) else block.X.size
+        remedy = "Use fewer rows, or terms that treat every row alike."
+        require_memory(COMPILED_NUMBERS * (entries + 8 * m.n), "Giving all rows to CVXPY", remedy)
         replacements[m.residuals.id] = block.y - block.X @ coef - intercept
-    places, links = [], []
-    for var in own:
-        replacements[var.id] = twin = _twin(var)
-        slot, place = slots.take(var.shape)
-        places.append(Own(var.name(), twin, place))
-        links.append(twin == slot)
-    variables = Variables(x, places)
-    rescaler = Rescaler(variables.evaluate, [np.pad(theta, (0, kept - len(theta))) for theta in typical], near)
-    cost_of_x, *constraints_of_x = (substitute(tree, replacements) for tree in (cost, *constraints))
-    try:
-        found, written, is_read = read_terms(setting, cost, constraints, own), constraints_of_x, True
-    except Unreadable:
-        if block is not None:
-            entries = block.X.nnz if sparse.issparse(block.X) else block.X.size
-            remedy = "Use fewer rows, or terms that treat every row alike."
-            require_memory(COMPILED_NUMBERS * (entries + 8 * m.n), "Giving all rows to CVXPY", remedy)
-        found, is_read = _by_cvxpy(setting, cost_of_x, constraints_of_x, links, slots, rescaler), False
-        written = [form for form in constraints_of_x if isinstance(form, Inequality) and not form.expr.is_affine()]
-    program, constant, readers, smooth = found
-    return Compiled(program, variables, rescaler, cost_of_x, written, readers, constant, smooth, is_read)
+    twins, slots = [_twin(variable) for variable, _ in variables.own], _Slots(x, m.p + 1)
+    replacements |= {variable.id: twin for (variable, _), twin in zip(variables.own, twins, strict=True)}
+    links = [twin == slots.take(twin.shape)[0] for twin in twins]
+    rescaler = Rescaler(Twins(x, variables, twins).evaluate, typical, near)
+    cost, *constraints = (substitute(tree, replacements) for tree in (cost, *constraints))
+    program, constant, readers, _ = _canonicalised(setting, cost, constraints, links, slots, rescaler)
+    written = [form for form in constraints if isinstance(form, Inequality) and not form.expr.is_affine()]
+    return Compiled(program, variables, rescaler, cost, written, readers, constant, (), is_read=False)
 
 
 @dataclass
@@ -190,7 +208,7 @@ class _Slots:
         return self.x[place] if len(shape) == 1 else cp.reshape(self.x[place], shape, order="F"), place
 
 
-def _by_cvxpy(
+def _canonicalised(
     setting: Setting, cost: Any, constraints: list[Any], links: list[Any], free: _Slots, rescaler: Rescaler
 ) -> Assembled:
     """Everything is written on one vector x, so that the columns are known. Each constraint also gets a

@@ -163,8 +163,8 @@ class Regulariser:
         used = np.where(row_max(self.compiled.program.A.T)[1:d] > 0, sizes[1:d], 0.0)
         fellows = np.fmin(used.max(initial=0.0), (used * norms[1:]).max(initial=0.0) / norms[1:])  # in value and effect
         floors[1:d] = np.fmax(floors[1:d], np.fmax(least, NEGLIGIBLE * fellows))
-        for own in self.compiled.variables.own:
-            floors[own.place] = NEGLIGIBLE * sizes[own.place].max()
+        for _, place in self.compiled.variables.own:
+            floors[place] = NEGLIGIBLE * sizes[place].max()
         return np.copysign(np.maximum(sizes, floors), x)
 
     def with_norms(self, x: Array) -> Array:

@@ -26,6 +26,8 @@ def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], boo
     text, names = "; ".join(culprits), declared.m.names
     if names:
         text = re.sub(r"\bcoef\[(\d+)\]", lambda found: f"m[{names[int(found[1])]!r}]", text)
+    if len(culprits) == 1 and numbered[0][0] >= len(declared.rules):
+        return Infeasible(f"No fit lies within {text}. Widen that domain, or drop the rows that leave it.")
     return Infeasible(f"These cannot all hold: {text}. Relax or remove one of them.")
 
 

@@ -11,7 +11,7 @@ from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.reductions.candidate import Candidate, Start
 from lossform.reductions.columns import column_candidates, suits_columns
-from lossform.reductions.dense import dense_candidates
+from lossform.reductions.dense import dense_candidates, require_columns
 from lossform.reductions.direct import direct_candidates
 from lossform.reductions.row_space import row_space_candidates, suits_row_space
 from lossform.result import Effort
@@ -21,6 +21,7 @@ from lossform.terms.declaration import Declaration
 
 WIDE = 150  # columns, below which a fit to all of them costs less than a second fit to some
 MANY_COLUMNS = 2000  # above which one dense factorisation takes a good part of a second
+FEW_ENTRIES = 10_000  # of X, up to which a cone for each row takes under a second
 SPARSE_ROWS = 200  # for each column, above which sparse data gains more from folding its rows
 
 logger = logging.getLogger("lossform")
@@ -52,7 +53,7 @@ def candidates(problem: Problem, options: Options, start: Start | None) -> Itera
 
 def _reason_for_one_program(problem: Problem) -> str | None:
     rows = problem.rows
-    if rows.lazy:
+    if rows.lazy or rows.n != problem.m.n:  # a sample of the rows has no symbols of its own
         return None
     if rows.p > WIDE and sparse.issparse(rows.X) and (rows.n < SPARSE_ROWS * rows.p or rows.p > MANY_COLUMNS):
         return "X is sparse, with many columns"
@@ -73,15 +74,29 @@ def _has_many_constraints(declared: Declaration) -> bool:
 
 def _direct(problem: Problem, options: Options, effort: Effort, start: Start | None) -> Iterator[Candidate]:
     """Diagonal scaling cannot cope with columns that are nearly dependent, so whitening follows where it can."""
-    rows, declared = problem.rows, problem.declared
+    rows, declared, last = problem.rows, problem.declared, None
     is_dense = rows.p <= WIDE or (not sparse.issparse(rows.X) and rows.p <= rows.n)
+    if is_dense:
+        require_columns(rows.p, "Use fewer columns, or give X as a sparse matrix if most of it is 0.")
     data = problem.survey if rows.p <= WIDE else problem.data.centred
     needs_whitening = isinstance(data, Survey) and (data.shape.null.size or data.shape.inflation > MAX_INFLATION)
-    if not needs_whitening or _has_many_constraints(declared):
+    if not (needs_whitening and is_small(rows)) or _has_many_constraints(declared):
         with own_threads(0):  # its dense blocks are too small to share among threads
-            yield from direct_candidates(declared, data, options, effort, start, is_dense)
-    if rows.p <= MANY_COLUMNS and not options.expired:
-        yield from dense_candidates(declared, problem.survey, options, effort, start)
+            for last in direct_candidates(declared, data, options, effort, start, is_dense):  # noqa: B007, UP028
+                yield last
+    if rows.p > MANY_COLUMNS or options.expired:
+        return
+    if last is not None and last.solution.regulariser.smooth:  # whitening would need a cone for each of its rows
+        if not last.is_finished:  # an empty domain raises here
+            next(
+                dense_candidates(
+                    declared.constraints_alone(), problem.survey, Options(deadline=options.deadline), Effort()
+                ),
+                None,
+            )
+        elif not (needs_whitening or rows.n * rows.p < FEW_ENTRIES):
+            return
+    yield from dense_candidates(declared, problem.survey, options, effort, start)
 
 
 def _begin(route: str) -> Effort:

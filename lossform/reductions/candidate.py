@@ -1,4 +1,4 @@
-"""What a route hands to the engine, and what a fit hands to the next one."""
+"""What a route yields, and the loop that has each such candidate certified."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -14,10 +14,10 @@ from lossform.data.survey import Centred
 from lossform.errors import Infeasible, Unbounded
 from lossform.reductions.candidate import Candidate, Start
 from lossform.reductions.identification import unidentified_columns
-from lossform.reductions.newton import MOST_NEWTON_STEPS, Newton
+from lossform.reductions.newton import LEAST_EDGE, MOST_NEWTON_STEPS, Newton
+from lossform.reductions.noise import without_idle_variables, without_noise
 from lossform.reductions.program_rows import solve_reduced
 from lossform.reductions.rows.fixed_point import MOST_FITS, Secant
-from lossform.reductions.rows.proposal import without_idle_variables, without_noise
 from lossform.reductions.rows.step import FARTHEST_KINK
 from lossform.reductions.scaling import balancing_scales, held_rows, row_factors
 from lossform.reductions.snapping import Snapper
@@ -86,6 +86,8 @@ class _Fit:
         x, u, refinements = self._first_point(theta, scales), np.zeros(len(program.b)), 0
         newton, snapper = Newton(self.smooth, program, options.tol), Snapper(program, self.regulariser.d)
         for _ in range(MOST_NEWTON_STEPS):
+            if newton.edge < LEAST_EDGE and not newton.is_inside:
+                break
             step = scaled._replace(c=(program.c + program.P @ x) * scales, b=(program.b - program.A @ x) * factors)
             model = newton.model(step, x, scales)
             if not np.isfinite(model.c).all():

@@ -12,9 +12,12 @@ from lossform.terms.program import Program
 
 MOST_NEWTON_STEPS = 60
 FIRST_EDGE, EDGE_SHRINK = 0.1, 0.3  # where a limited domain is extended, as a share of its argument's size
+LEAST_EDGE = 1e-12  # a point that is still outside by then has no inside to go to
 STEP_LENGTHS = 0.5 ** np.arange(40)
 VALUE_ROUNDING = 1e-13  # of a sum over many rows
-LEAST_CURVATURE = 1e-12  # of the mean; a flatter row is left out of a sparse model
+# Levenberg's damping, as a share of the typical curvature that is added to each row's. Without it, a coefficient whose
+# rows all lie on straight pieces would have no Newton step.
+FIRST_DAMPING, DAMPING_RANGE, EASING = 1e-2, (1e-12, 1.0), 30
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Newton:
     edge: float = FIRST_EDGE
     terms: tuple[Smooth, ...] = field(init=False)  # extended beyond their domains, until the point is inside
     is_inside: bool = False
+    damping: float = FIRST_DAMPING
     value: float = 0.0  # of those terms at the point
 
     def model(self, step: Program, x: Array, scales: Array) -> Program:
@@ -35,12 +39,14 @@ class Newton:
         for term in self.terms:
             value, slopes, curvatures, bent = term.expansion(x)
             self.value += value
+            curvatures = np.maximum(curvatures, 0.0)
+            curvatures += self.damping * np.median(curvatures[curvatures > 0] if curvatures.any() else 0.0)
             step = step._replace(c=step.c - (slopes @ term.A) * scales)
             if step.is_dense:
-                root = scale_rows(bent, np.sqrt(np.maximum(curvatures, 0.0)))
+                root = scale_rows(bent, np.sqrt(curvatures))
                 step = step._replace(P=step.P + (root.T @ root) * np.outer(scales, scales))
             else:
-                used = curvatures > LEAST_CURVATURE * curvatures.mean()
+                used = curvatures > 0
                 A = bent[used] @ sparse.diags_array(scales)
                 step = Program.stack([step, Program.of_rows(A, 0.0, -np.inf, np.inf, 1 / curvatures[used])], len(x))
         return step
@@ -64,5 +70,6 @@ class Newton:
             point = x + length * step
             gain = before - rest(point) - sum(term.value(point) for term in self.terms)
             if gain >= -VALUE_ROUNDING * size:
-                return point, self.is_inside and gain <= self.tol / 10 * size
+                self.damping = float(np.clip(self.damping / (EASING * length**2), *DAMPING_RANGE))
+                return point, self.is_inside and length == 1 and gain <= self.tol / 10 * size
         return x, True

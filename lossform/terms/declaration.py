@@ -116,7 +116,7 @@ class Declaration:
         if self.row_loss is None:
             costs.append((f"the loss {self.loss!r}", self.loss.total(self.m.residuals, None)))
         domains = [
-            Rule(f"the domain of {what}", None, form)
+            Rule(f"the domain of {what}", None, form, read_bounds(form, self.m.residuals))
             for what, tree in costs
             for form in _domain(tree)
             if form.variables() and form.is_dcp()
@@ -138,7 +138,7 @@ class Declaration:
         if culprit := self.coupling_term(allow_constants):
             raise InputError(
                 f"{purpose}, but {culprit} needs all the rows at once. Write it as one function applied "
-                "to each residual, or use lf.fit on data in memory."
+                f"to each residual, or use lf.fit{'' if allow_constants else ' on data in memory'}."
             )
 
     def require_weighable(self) -> None:

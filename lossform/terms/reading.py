@@ -144,6 +144,8 @@ def read_bounds(constraint: Any, r: cp.Variable) -> list[tuple[ResidualBound, fl
 
 def _multiple_of_abs(part: Any, r: cp.Variable) -> float:
     """k if the expression is k·|r|, else 0."""
+    if kind_of(part) == "abs" and part.args[0] is r:
+        return 1.0
     try:
         structure = _row_structure(formula(part, r))
     except Unreadable:

@@ -1,6 +1,6 @@
 """Calling the user's functions, and keeping CVXPY's silent traps out of what they return."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -80,6 +80,13 @@ def term_sizes(node: Any) -> Any:
     if isinstance(node, AffAtom) and not node.is_constant():
         return np.abs(dense(node.numeric([term_sizes(arg) for arg in node.args])))
     return abs(node.value)
+
+
+def value_at(node: Any, values: Mapping[int, Any]) -> Any:
+    """By each atom's own definition, with the variables' values given by their ids. No variable is changed."""
+    if isinstance(node, cp.Variable):
+        return values[node.id]
+    return node.numeric([value_at(arg, values) for arg in node.args]) if node.args else node.value
 
 
 def uses(tree: Any, variable: cp.Variable) -> bool:

@@ -7,17 +7,14 @@ import numpy as np
 
 from lossform.certificate.rows import Loss
 from lossform.certificate.witness import RowDuals, Solution
-from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import TINY, Array, row_max, scale_rows
+from lossform.data.arrays import Array
 from lossform.data.rows import Block
+from lossform.reductions.noise import without_idle_variables, without_noise
 from lossform.reductions.rows.iterate import EXACT_FIT, Iterate, is_exact_fit
 from lossform.reductions.rows.working_set import PART, Duals, Point, WorkingSet, cusp_part, first_bound, first_maximum
 from lossform.reductions.snapping import Snapper
-from lossform.terms.program import Program
 from lossform.terms.row_loss import RowLoss
 
-DUAL_NOISE = 1e-10  # of the typical dual: a thousand times the polish's error
-VARIABLE_NOISE = 1e-12  # of a row's terms: ten times that error
 OFFSET_ROUNDING = 1e-5  # so that the snapper moves the intercept by 1e-12 of its offset at most
 
 
@@ -105,19 +102,3 @@ class Proposal(NamedTuple):
         bounds = [of_part(part, u, np.zeros(len(r))) for part in range(first_bound(loss), first_maximum(loss))]
         sides = np.bincount(place, np.where(parts >= first_maximum(loss), u * kept.gain / kept.w, 0.0), len(r))
         return RowDuals(index, total, sides, np.reshape(bounds, (len(bounds), len(r))))
-
-
-def without_idle_variables(regulariser: Regulariser, x: Array) -> Array:
-    """With 0 for each of the regulariser's own variables that is negligible in every row that it is in."""
-    program, d = regulariser.program, regulariser.d
-    if len(x) == d:
-        return x
-    terms = np.abs(program.b) + abs(program.A) @ np.abs(x)
-    shares = row_max(scale_rows(program.A[:, d:], 1 / (terms + TINY)).T) * np.abs(x[d:])
-    return np.append(x[:d], np.where((shares > 0) & (shares <= VARIABLE_NOISE), 0.0, x[d:]))
-
-
-def without_noise(program: Program, u: Array, typical: Array | float) -> Array:
-    """With 0 for each dual, or each cone's duals, that is negligible beside the typical one and beside its own box."""
-    noise = DUAL_NOISE * np.minimum(program.hi - program.lo, typical)
-    return np.where((program.by_cone(np.abs(u)) <= noise) & (program.lo <= 0) & (program.hi >= 0), 0.0, u)
