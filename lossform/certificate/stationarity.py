@@ -57,7 +57,7 @@ def _least_norm(blocks: list[Matrix], diagonal: Array, gradient: Array) -> float
     """The least ‖e‖ with Bᵀe = g, where B stacks the blocks and the diagonal: ‖R⁻ᵀg‖, for B = QR."""
     units = 1 / diagonal
     blocks = [block @ sparse.diags_array(units) if sparse.issparse(block) else block * units for block in blocks]
-    grams = [block.T @ block for block in blocks]
+    grams = [_gram(block) for block in blocks]
     if len(units) > FEW_COLUMNS and all(sparse.issparse(gram) for gram in grams):
         gram = sum(grams, sparse.eye_array(len(units)))
         if gram.nnz < FILLS * len(units) or len(units) > MOST_DENSE_COLUMNS:
@@ -73,6 +73,17 @@ def _least_norm(blocks: list[Matrix], diagonal: Array, gradient: Array) -> float
         B = B[np.argsort(-row_max(B))]  # with sorted rows and pivoted columns, light rows stay accurate
         R, order = linalg.qr(B, mode="r", pivoting=True, check_finite=False)
     return float(np.linalg.norm(linalg.blas.dtrsv(R[: len(units)], (gradient * units)[order], trans=1)))
+
+
+def _gram(B: Matrix) -> Matrix:
+    """A sparse product costs about a hundred times as much for each pair of entries as a dense one does."""
+    if sparse.issparse(B):
+        lengths = np.diff(B.indptr).astype(float)
+        if 100 * lengths @ lengths > B.shape[0] * B.shape[1] ** 2 and B.shape[1] <= MOST_DENSE_COLUMNS:
+            is_long = lengths > FILLS
+            long, short = B[is_long].toarray(), B[~is_long]
+            return long.T @ long + dense(short.T @ short)
+    return B.T @ B
 
 
 def _sparse_least_norm(gram: Matrix, gradient: Array) -> float:

@@ -54,7 +54,7 @@ class Snapper:
         r = -(self.gains * x[self.ends]).sum(axis=1)
         is_close = np.abs(r) <= HELD * (np.abs(self.gains) * errors[self.ends]).max(axis=1)
         tied = (held[self.pairs] | self._breaks(self.pairs, r)) & is_close
-        is_plain = self.gains[:, 0] == -self.gains[:, 1]
+        is_plain = (self.gains[:, 0] == -self.gains[:, 1]) & (len(r) > LONGEST_CHAIN)  # a few need no graph
         if (tied & is_plain).any():
             first, second = self.ends[tied & is_plain].T
             links = sparse.csr_array((np.ones(len(first)), (first, second)), shape=(len(x), len(x)))
@@ -63,7 +63,9 @@ class Snapper:
             leader[run[order]] = order  # the last to be written has the least error
             x[:] = np.where(errors > 0, x[leader[run]], x)
         ends, gains = self.ends[tied & ~is_plain], self.gains[tied & ~is_plain]
-        for _ in range(min(len(ends), LONGEST_CHAIN)):  # ties with a factor pass it on, one link at a time
+        for _ in range(min(len(ends), LONGEST_CHAIN)):  # the others pass it on, one link at a time
+            if (errors[ends[:, 0]] == errors[ends[:, 1]]).all():
+                return
             for source, target in ((0, 1), (1, 0)):
                 i, j = ends[:, source], ends[:, target]
                 leads = errors[i] < errors[j]

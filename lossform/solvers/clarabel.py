@@ -14,6 +14,7 @@ from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.terms.cones import triangle
 from lossform.terms.program import Cones, Program
 
+INSTANT = 10_000  # entries of A, up to which a solve ends before anyone could interrupt it
 STATUSES = {
     "Solved": "optimal",
     "AlmostSolved": "optimal_inaccurate",
@@ -41,8 +42,12 @@ def solve(request: Request) -> Answer:
     except (AttributeError, TypeError, OverflowError) as error:
         raise InputError(f"clarabel refused solver_options ({error}). See its own list of options.") from error
     built = perf_counter() - started
+
+    def run() -> Any:
+        return clarabel.DefaultSolver(*problem, settings).solve()
+
     try:
-        raw = waiting(lambda: clarabel.DefaultSolver(*problem, settings).solve(), seconds)
+        raw = run() if request.program.A.size < INSTANT else waiting(run, seconds)
     except TimeoutError:
         return Answer(None, request.u, "user_limit")
     except Exception as error:

@@ -15,7 +15,7 @@ HANDOVER = 1e-6  # the interior-point method has found the active set once μ ha
 COLD_HANDOVER = 1e-10  # from afar, the first μ is larger
 SPARSE_HANDOVER = 1e-17  # with a great many active rows the polish is slow, so this goes as far as it can
 TIED = 1e-12  # a residual that is only rounding
-TIED_STEPS = (1, 12)  # the first is enough unless some of those duals reach their ends
+TIED_STEPS = 12  # twice what it takes from an optimal point
 
 MOST_GUESSES = 16
 GUESS_STEP = 0.5  # σ for a kink: its dual and its residual count alike in the guess
@@ -48,10 +48,9 @@ def solve(request: Request) -> Answer:
     if not (request.is_cold or options.rough) and np.median(np.abs(program.b)) < TIED:
         # Most rows lie on their kinks already. If the point is optimal, Newton's method need only find their duals.
         central = np.where(np.abs(program.b) < TIED, np.clip(0.0, program.lo, program.hi), request.u)
-        for steps in TIED_STEPS:
-            start = start._replace(u=polish(request, 0 * program.c, central, TIED, steps).u)
-            if request.error(0 * program.c, start.u) <= options.tol:
-                return start
+        answer = polish(request, 0 * program.c, central, TIED, TIED_STEPS)
+        if answer.error <= options.tol:
+            return answer
     handover = (COLD_HANDOVER if program.is_dense else SPARSE_HANDOVER) if request.is_cold else HANDOVER
     return interior_point(request, 10 * options.tol if options.rough else handover)
 
