@@ -25,7 +25,7 @@ from lossform.result import Effort
 from lossform.solvers import rays
 from lossform.solvers.interface import Options, Request
 from lossform.terms.declaration import Declaration
-from lossform.terms.program import Program
+from lossform.terms.program import NONE, Program
 from lossform.terms.row_loss import RowLoss
 
 MOST_REFINEMENTS = 2  # solves from the last answer, if the certificate rejects it
@@ -110,7 +110,9 @@ class _Fit:
                 snapper.snap(snapped, held_rows(scaled, cleaned), sizes)
                 snapped = self.regulariser.with_norms(snapped)
                 tidy = without_idle_variables(self.regulariser, np.where(np.abs(x) > NOISE * sizes, snapped, 0.0))
-                unidentified = unidentified_columns(self.regulariser, cleaned * factors, request.program, answer)
+                unidentified = NONE
+                if not options.expired:
+                    unidentified = unidentified_columns(self.regulariser, cleaned * factors, request.program, answer)
                 del step, model, request, answer  # the certificate needs their room
                 for point, duals in [(tidy, cleaned), *([(snapped, u), (x, u), (tidy, 0 * u)] if refinements else [])]:
                     yield Candidate(self._solution(point, duals * factors), self.effort, unidentified)

@@ -6,7 +6,6 @@ some rows are heavy, those that tie variables stay apart, as [[H, Aᵀ], [A, −
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -22,7 +21,8 @@ HEAVY = 1e9  # a weight that leaves the other rows in its columns fewer than hal
 WIDEST = 16  # diagonals on each side
 
 
-class Factors(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Factors:
     """Calling it solves the normal equations."""
 
     system: "AugmentedSystem"
