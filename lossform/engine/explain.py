@@ -27,7 +27,7 @@ def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], boo
     if names:
         text = re.sub(r"\bcoef\[(\d+)\]", lambda found: f"m[{names[int(found[1])]!r}]", text)
     if len(culprits) == 1 and numbered[0][0] >= len(declared.rules):
-        return Infeasible(f"No fit lies within {text}. Widen that domain, or drop the rows that leave it.")
+        return Infeasible(f"No fit lies within {numbered[0][1].name}. Widen that domain, or drop the rows that leave it.")
     return Infeasible(f"These cannot all hold: {text}. Relax or remove one of them.")
 
 
@@ -42,7 +42,7 @@ def explain_unbounded(declared: Declaration, fails: Callable[[Declaration], bool
 
 def explain_stall(declared: Declaration, options: Options, best: tuple[Candidate, Certificate] | None) -> str:
     if best is None:
-        return "The loss overflows at the first guess. Give y, or the loss, in smaller units."
+        return "No point was found. If the loss overflows, give y in smaller units; else allow more time."
     candidate, certificate = best
     remedy = "Try another solver or a larger tol" if options.solver == "auto" else 'Use solver="auto"'
     # A term that falls ever more slowly, as −log does, leaves no proof that it is unbounded.

@@ -82,18 +82,15 @@ def _direct(problem: Problem, options: Options, effort: Effort, start: Start | N
     needs_whitening = isinstance(data, Survey) and (data.shape.null.size or data.shape.inflation > MAX_INFLATION)
     if not (needs_whitening and is_small(rows)) or _has_many_constraints(declared):
         with own_threads(0):  # its dense blocks are too small to share among threads
-            for last in direct_candidates(declared, data, options, effort, start, is_dense):  # noqa: B007, UP028
-                yield last
-    if rows.p > MANY_COLUMNS or options.expired:
+            for candidate in direct_candidates(declared, data, options, effort, start, is_dense):
+                last = candidate
+                yield candidate
+    if (effort.passes and rows.p > MANY_COLUMNS) or options.expired:
         return
     if last is not None and last.solution.regulariser.smooth:  # whitening would need a cone for each of its rows
         if not last.is_finished:  # an empty domain raises here
-            next(
-                dense_candidates(
-                    declared.constraints_alone(), problem.survey, Options(deadline=options.deadline), Effort()
-                ),
-                None,
-            )
+            domain, plain = declared.constraints_alone(), Options(deadline=options.deadline)
+            next(dense_candidates(domain, problem.survey, plain, Effort()), None)
         elif not (needs_whitening or rows.n * rows.p < FEW_ENTRIES):
             return
     yield from dense_candidates(declared, problem.survey, options, effort, start)

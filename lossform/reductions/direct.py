@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +15,7 @@ from lossform.data.survey import Centred
 from lossform.errors import Infeasible, Unbounded
 from lossform.reductions.candidate import Candidate, Start
 from lossform.reductions.identification import unidentified_columns
-from lossform.reductions.newton import LEAST_EDGE, MOST_NEWTON_STEPS, Newton
+from lossform.reductions.newton import MOST_NEWTON_STEPS, Newton
 from lossform.reductions.noise import without_idle_variables, without_noise
 from lossform.reductions.program_rows import solve_reduced
 from lossform.reductions.rows.fixed_point import MOST_FITS, Secant
@@ -36,7 +37,7 @@ COLLAPSED = 1e-9  # of y's spread: an open scale below this is 0
 def direct_candidates(
     declared: Declaration, data: Centred, options: Options, effort: Effort, start: Start | None, is_dense: bool
 ) -> Iterator[Candidate]:
-    """Yields nothing if the model has integers."""
+    """Yields nothing if the model has integers: those need the whitened route."""
     declared, theta = declared.without_bounds(data.rows.w), start and start.theta
     if not declared.loss.needs_scale:
         yield from _Fit(declared, declared, data, options, effort, is_dense).candidates(theta)
@@ -57,8 +58,18 @@ def direct_candidates(
         s = s if s > COLLAPSED * data.levels.spread else 0.0
 
 
+class Step(NamedTuple):
+    """It moves the variables x by sizes·z. The duals are those of the scaled rows."""
+
+    z: Array
+    sizes: Array
+    u: Array
+    cleaned: Array  # u without its noise
+    unidentified: Array
+
+
 class _Fit:
-    """A step z moves the variables x by scales·z."""
+    """One model whose loss has no open scale. `scaled` has its columns times `scales`, and its rows times `factors`."""
 
     def __init__(
         self,
@@ -74,51 +85,64 @@ class _Fit:
         compiled = Regulariser.of(declared, data, has_loss=True, is_dense=is_dense, allow_curves=options.is_native)
         self.regulariser = replace(compiled, declared=given)
         self.program, self.smooth = self.regulariser.program, self.regulariser.smooth
+        self.scales = self._scales()
+        scaled = self.program.substituted(self.scales)
+        self.factors = row_factors(scaled, data.levels.spread)
+        self.scaled = scaled.with_rows_scaled(self.factors)
 
     def candidates(self, theta: Array | None) -> Iterator[Candidate]:
-        program, spread, options = self.program, self.data.levels.spread, self.options
-        if len(program.integer):
+        """Step until Newton's method converges, which without smooth terms is at once. Refine while asked to."""
+        if len(self.program.integer):
             return
-        scales = self._scales()
-        scaled = program.substituted(scales)
-        factors = row_factors(scaled, spread)
-        scaled = scaled.with_rows_scaled(factors)
-        x, u, refinements = self._first_point(theta, scales), np.zeros(len(program.b)), 0
-        newton, snapper = Newton(self.smooth, program, options.tol), Snapper(program, self.regulariser.d)
+        x, u, refinements = self._first_point(theta), np.zeros(len(self.program.b)), 0
+        newton = Newton(self.smooth, self.program, self.options.tol)
         for _ in range(MOST_NEWTON_STEPS):
-            if newton.edge < LEAST_EDGE and not newton.is_inside:
+            if newton.has_no_inside:
                 break
-            step = scaled._replace(c=(program.c + program.P @ x) * scales, b=(program.b - program.A @ x) * factors)
-            model = newton.model(step, x, scales)
-            if not np.isfinite(model.c).all():
+            if (step := self._step(newton, x, u)) is None:
                 return
-            unit = _unit(model, spread)
-            dual_unit = _dual_unit(model, unit)
-            request = Request.of(model.in_units(unit, dual_unit).with_kinks_within(FARTHEST_KINK), options)
-            request.u[: len(u)] = u / dual_unit
-            answer = solve_reduced(request, self.effort)
-            self.effort.passes += 1
-            if answer.z is None or not (answer.error <= options.tol or options.expired or self.smooth or u.any()):
-                self._raise_if_proved(request.program, spread * scales)
-            if answer.z is None:
-                return
-            u, sizes = dual_unit * answer.u[: len(u)], unit * scales
-            x, has_converged = newton.advance(x, sizes * answer.z, u * factors)
-            if has_converged or options.expired:
-                cleaned = without_noise(scaled, u, dual_unit)
-                snapped = x.copy()
-                snapper.snap(snapped, held_rows(scaled, cleaned), sizes)
-                snapped = self.regulariser.with_norms(snapped)
-                tidy = without_idle_variables(self.regulariser, np.where(np.abs(x) > NOISE * sizes, snapped, 0.0))
-                unidentified = NONE
-                if not options.expired:
-                    unidentified = unidentified_columns(self.regulariser, cleaned * factors, request.program, answer)
-                del step, model, request, answer  # the certificate needs their room
-                for point, duals in [(tidy, cleaned), *([(snapped, u), (x, u), (tidy, 0 * u)] if refinements else [])]:
-                    yield Candidate(self._solution(point, duals * factors), self.effort, unidentified)
-                if options.expired or (refinements := refinements + 1) > MOST_REFINEMENTS:
+            u = step.u
+            x, has_converged = newton.advance(x, step.sizes * step.z, u * self.factors)
+            if has_converged or self.options.expired:
+                yield from self._proposals(x, step, is_retry=refinements > 0)
+                refinements += 1
+                if self.options.expired or refinements > MOST_REFINEMENTS:
                     return
-        yield Candidate(self._solution(x, u * factors), self.effort, is_finished=False)
+        yield Candidate(self._solution(x, u), self.effort, is_finished=False)
+
+    def _step(self, newton: Newton, x: Array, u: Array) -> Step | None:
+        """Solve the program, or its Newton model, in the step from x."""
+        program, options, spread = self.program, self.options, self.data.levels.spread
+        c, b = (program.c + program.P @ x) * self.scales, (program.b - program.A @ x) * self.factors
+        model = newton.model(self.scaled._replace(c=c, b=b), x, self.scales)
+        if not np.isfinite(model.c).all():
+            return None
+        unit = _unit(model, spread)
+        dual_unit = _dual_unit(model, unit)
+        request = Request.of(model.in_units(unit, dual_unit).with_kinks_within(FARTHEST_KINK), options)
+        request.u[: len(u)] = u / dual_unit
+        answer = solve_reduced(request, self.effort)
+        self.effort.passes += 1
+        is_first_solve = not (self.smooth or u.any())
+        if answer.z is None or (is_first_solve and not answer.error <= options.tol):
+            self._raise_if_proved(request.program, spread * self.scales)
+        if answer.z is None:
+            return None
+        u = dual_unit * answer.u[: len(u)]
+        cleaned, unidentified = without_noise(self.scaled, u, dual_unit), NONE
+        if not options.expired:
+            unidentified = unidentified_columns(self.regulariser, cleaned * self.factors, request.program, answer)
+        return Step(answer.z, unit * self.scales, u, cleaned, unidentified)
+
+    def _proposals(self, x: Array, step: Step, is_retry: bool) -> Iterator[Candidate]:
+        """With zeros and bounds exact and the noise at 0. After a refinement, also with less of that tidying."""
+        snapped = x.copy()
+        Snapper(self.program, self.regulariser.d).snap(snapped, held_rows(self.scaled, step.cleaned), step.sizes)
+        snapped = self.regulariser.with_norms(snapped)
+        tidy = without_idle_variables(self.regulariser, np.where(np.abs(x) > NOISE * step.sizes, snapped, 0.0))
+        others = [(snapped, step.u), (x, step.u), (tidy, 0 * step.u)] if is_retry else []
+        for point, u in [(tidy, step.cleaned), *others]:
+            yield Candidate(self._solution(point, u), self.effort, step.unidentified)
 
     def _scales(self) -> Array:
         """Each column of the data gets entries of size 1. Any other variable balances the rows that it is in."""
@@ -134,8 +158,8 @@ class _Fit:
             scales[is_open] = balancing_scales(program, known, program.A[:, is_open], spread, 1.0)
         return scales
 
-    def _first_point(self, theta: Array | None, scales: Array) -> Array:
-        x, levels = np.zeros(len(scales)), self.data.levels
+    def _first_point(self, theta: Array | None) -> Array:
+        x, levels = np.zeros(len(self.scales)), self.data.levels
         if theta is not None:
             x[: len(theta)] = self.data.from_user(theta)
         x[0] = (levels.middle if theta is None else x[0]) if self.regulariser.declared.m.has_intercept else 0.0
@@ -154,7 +178,7 @@ class _Fit:
 
     def _solution(self, x: Array, u: Array) -> Solution:
         theta = self.data.to_user(x[: self.regulariser.d])
-        return Solution(self.loss, RowLoss(), self.regulariser, theta, x, u, median=self.median)
+        return Solution(self.loss, RowLoss(), self.regulariser, theta, x, u * self.factors, median=self.median)
 
 
 def _with_divisor(term: Smooth, x: Array, size: float) -> Array:

@@ -31,6 +31,10 @@ class Newton:
     damping: float = FIRST_DAMPING
     value: float = 0.0  # of those terms at the point
 
+    @property
+    def has_no_inside(self) -> bool:
+        return self.edge < LEAST_EDGE and not self.is_inside
+
     def model(self, step: Program, x: Array, scales: Array) -> Program:
         """The program in the step, with the models added."""
         self.is_inside = self.is_inside or all(np.isfinite(term.value(x)) for term in self.exact)

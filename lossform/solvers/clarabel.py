@@ -34,7 +34,9 @@ def solve(request: Request) -> Answer:
     started, factor, options = perf_counter(), dual_factor(request.program), request.options
     problem, rows = _conic(request.program.in_units(1.0, 1 / factor))
     settings, seconds = clarabel.DefaultSettings(), seconds_allowed(options)
-    ours = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), options.tol / 100) | {"time_limit": seconds}
+    is_instant = request.program.A.size < INSTANT  # then its iterations cost less than those of the polish
+    aim = options.tol / (1e5 if is_instant and options.solver == "auto" else 100)
+    ours = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), aim) | {"time_limit": seconds}
     try:
         for name, value in (ours | {"verbose": False} | dict(options.solver_options)).items():
             if name != "accept_unknown":  # CVXPY's option for what is always done here
@@ -47,7 +49,7 @@ def solve(request: Request) -> Answer:
         return clarabel.DefaultSolver(*problem, settings).solve()
 
     try:
-        raw = run() if request.program.A.size < INSTANT else waiting(run, seconds)
+        raw = run() if is_instant else waiting(run, seconds)
     except TimeoutError:
         return Answer(None, request.u, "user_limit")
     except Exception as error:

@@ -65,10 +65,16 @@ def _candidates(request: Request) -> list[str]:
     simplex = ["highs"] if is_linear else []
     if any(group.kind != "soc" for group in program.cones):
         return ["clarabel", *simplex, "scs"]
-    is_small = program.is_dense and program.A.size < SMALL and not request.u.any()
-    if program.cones and is_small and not options.rough:
+    if program.cones and not options.rough and _is_small_and_cold(request):
         return ["clarabel", "native"]
     return ["native"] if options.rough else ["native", "clarabel", *simplex]
+
+
+def _is_small_and_cold(request: Request) -> bool:
+    """Newton's method alone is quick only if the cones' duals are known, or few other rows can change their piece."""
+    program, in_cone = request.program, request.program.in_cone()
+    is_hard = request.is_cold or np.count_nonzero(~in_cone) > 2 * len(program.c)
+    return bool(program.is_dense and program.A.size < SMALL and is_hard and not request.u[in_cone].any())
 
 
 def _polished(request: Request, raw: Answer, effort: Effort) -> Answer:
