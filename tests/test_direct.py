@@ -320,3 +320,26 @@ def test_ransac_takes_many_constraints_and_needs_a_loss():
     ).max() < 3 + 1e-9
     with pytest.raises(lf.InputError, match="has none"):
         lf.ransac(X, y, lf.Model(None, lf.Ridge(1)))
+
+
+@pytest.mark.parametrize("solver", ["clarabel", "osqp", "highs", "scs"])
+def test_named_solvers_take_sparse_models(solver):
+    (X, y), model = signal(300), lf.Model(lf.L1(), lf.TotalVariation(2.0), intercept=False)
+    fit = model.fit(X, y, solver=solver)
+    assert_solves(fit, by_cvxpy(model, X, y))
+    assert fit.solver == solver
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.L1(), lf.LogCosh(1.0)], ids=repr)
+def test_check_judges_a_sparse_fit(loss):
+    (X, y), model = signal(2500), lf.Model(loss, lambda m: 2 * cp.tv(m.coef), intercept=False)
+    coef = model.fit(X, y).coef
+    assert model.check(X, y, coef).passed
+    assert not model.check(X, y, coef + 1e-3 * np.cos(np.arange(2500))).passed
+
+
+def test_check_judges_a_loss_with_variables_of_its_own():
+    (X, y), model = make_data(N, P), lf.Model(OWN_LOSSES["joint scale"])
+    fit = model.fit(X, y)
+    assert model.check(X, y, fit.coef, fit.intercept).passed
+    assert not model.check(X, y, fit.coef, fit.intercept + 1e-3).passed

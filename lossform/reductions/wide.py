@@ -11,6 +11,7 @@ from lossform.terms.cones import project
 from lossform.terms.program import Program
 
 BLURRED = 1e-10  # the rounding of the slopes, relative to their size, above which they are corrected
+MOST_ROUNDINGS = 1e4  # by which a slope is corrected; more comes only from dependent rows
 LEAST_TERM = 1e-8  # of the weakest penalty's pull on the data, with which an unpenalised column counts
 
 
@@ -45,7 +46,8 @@ def _corrected(solution: Solution, block: Block, u: Array) -> Array:
     terms += LEAST_TERM * norms * (terms / norms)[terms > 0].min(initial=1.0)
     B, wanted = ((Z * room[:, None]).T / terms[:, None])[first:], ((pull - kept @ Z) / terms)[first:]
     order = np.argsort(-row_max(B))
-    return room * linalg.lstsq(B[order], wanted[order], check_finite=False, lapack_driver="gelsy", cond=TINY)[0] + kept
+    shares = linalg.lstsq(B[order], wanted[order], check_finite=False, lapack_driver="gelsy", cond=TINY)[0]
+    return kept + room * shares if np.abs(shares).max() <= MOST_ROUNDINGS else u
 
 
 def separable_duals(regulariser: Regulariser, x: Array, moment: Array) -> tuple[Array, Array]:
