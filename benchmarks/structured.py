@@ -78,9 +78,13 @@ def structured():
     yield from effects()
     tall, wide = partial(make_data, 20_000, 15), partial(make_data, 150, 800, active=10)
     widths, scale = np.random.default_rng(1).uniform(0.2, 2, 20_000), cp.Variable(nonneg=True)
-    signs, grid = np.sign(widths - 1), np.random.default_rng(1).normal(size=(5000, 15))
+    signs, grid = np.sign(tall()[1]), np.random.default_rng(1).normal(size=(5000, 15))
     yield case("A width for each row, 20,000 × 15", tall, loss=lambda r: cp.pos(cp.abs(r) - widths))
-    yield case("Logistic with labels, 20,000 × 15", tall, loss=lambda r: cp.logistic(cp.multiply(signs, r)))
+    yield case(
+        "Logistic with labels, 20,000 × 15",
+        lambda: (tall()[0], 0 * signs),
+        loss=lambda r: cp.logistic(cp.multiply(signs, r)),
+    )
     yield case("`norm2(r)`, 20,000 × 15", tall, loss=cp.norm2)
     yield case("The worst twentieth, 20,000 × 15", tall, loss=lambda r: cp.sum_largest(cp.abs(r), 1000))
     yield case("Huber with a joint scale, 20,000 × 15", tall, loss=lambda r: scale + cp.huber(r, 1.35, scale))

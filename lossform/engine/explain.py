@@ -27,7 +27,9 @@ def explain_infeasible(declared: Declaration, fails: Callable[[Declaration], boo
     if names:
         text = re.sub(r"\bcoef\[(\d+)\]", lambda found: f"m[{names[int(found[1])]!r}]", text)
     if len(culprits) == 1 and numbered[0][0] >= len(declared.rules):
-        return Infeasible(f"No fit lies within {numbered[0][1].name}. Widen that domain, or drop the rows that leave it.")
+        return Infeasible(
+            f"No fit lies within {numbered[0][1].name}. Widen that domain, or drop the rows that leave it."
+        )
     return Infeasible(f"These cannot all hold: {text}. Relax or remove one of them.")
 
 

@@ -17,7 +17,7 @@ from lossform.solvers.normal import LowRank, Solve
 from lossform.solvers.sparse_normal import SparseSystem
 from lossform.terms.program import Program
 
-HEAVY = 1e9  # a weight that leaves the other rows in its columns fewer than half of their digits
+HEAVY = 1e11  # a weight that leaves the other rows in its columns only about three digits
 WIDEST = 16  # diagonals on each side
 
 
