@@ -11,7 +11,8 @@ from lossform.terms.cones import infeasibility
 from lossform.terms.program import Program
 
 MOST_NEWTON_STEPS = 60
-FIRST_EDGE, EDGE_SHRINK = 0.1, 0.3  # where a limited domain is extended, as a share of its argument's size
+FIRST_EDGE, EDGE_SHRINK = 0.1, 0.1  # where a limited domain is extended, as a share of its argument's size
+SETTLED = 1e-2  # a gain, as a share of the objective, after which the edge moves in
 LEAST_EDGE = 1e-12  # a point that is still outside by then has no inside to go to
 STEP_LENGTHS = 0.5 ** np.arange(40)
 VALUE_ROUNDING = 1e-13  # of a sum over many rows
@@ -39,7 +40,7 @@ class Newton:
         """The program in the step, with the models added."""
         self.is_inside = self.is_inside or all(np.isfinite(term.value(x)) for term in self.exact)
         self.terms = self.exact if self.is_inside else tuple(term.extended(x, self.edge) for term in self.exact)
-        self.edge, self.value = self.edge * EDGE_SHRINK, 0.0
+        self.value = 0.0
         for term in self.terms:
             value, slopes, curvatures, bent = term.expansion(x)
             self.value += value
@@ -75,5 +76,6 @@ class Newton:
             gain = before - rest(point) - sum(term.value(point) for term in self.terms)
             if gain >= -VALUE_ROUNDING * size:
                 self.damping = float(np.clip(self.damping / (EASING * length**2), *DAMPING_RANGE))
+                self.edge *= EDGE_SHRINK if length == 1 and gain <= SETTLED * size else 1.0
                 return point, self.is_inside and length == 1 and gain <= self.tol / 10 * size
         return x, True

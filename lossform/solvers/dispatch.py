@@ -15,7 +15,7 @@ from lossform.terms.cones import project
 
 BACKENDS: dict[str, Callable[[Request], Answer]] = {"native": native.solve, "clarabel": clarabel.solve}
 
-SMALL = 4000  # entries, below which Python's overhead on cones costs more than Clarabel's sparse algebra
+SMALL = 8000  # entries, below which Python's overhead on cones costs more than Clarabel's sparse algebra
 SPARSE_STEPS, SPARSE_AIM = 60, 1e-5  # of the polish of a sparse program, where each step is dear; the aim is of tol
 
 
