@@ -13,7 +13,7 @@ from lossform.data.arrays import Array, weighted_median
 from lossform.engine.problem import Problem
 from lossform.engine.report import report
 from lossform.engine.solve import solve
-from lossform.reductions.candidate import Candidate, Start
+from lossform.reductions.candidate import Candidate
 from lossform.reductions.identification import unidentified_in
 from lossform.reductions.scaling import row_factors
 from lossform.result import Effort, Fit
@@ -28,7 +28,7 @@ def check(problem: Problem, theta: Array, tol: float) -> Certificate:
     """The best verdict that any of the evidence gives."""
     if problem.terms.loss.needs_scale:
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
-    best = solve(problem, Options(), Start(theta)).candidate.solution
+    best = solve(problem, Options()).candidate.solution
     verdicts = [certify(solution, tol) for solution in _evidence(best, theta, tol)]
     return min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
 
