@@ -41,9 +41,9 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
     if not (u.any() or regulariser.may_fall) and regulariser.value(x) <= zero:  # a cost of 0 needs no duals to show it
         return Sums(0 * x, 0 * x, [Terms(program.A, u, u)], 0.0, 0.0, violation)
 
-    wrong = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
-    duality_gap = duality_gaps(program.slopes(r), u, wrong * scale).sum() if wrong.any() else 0.0
-    subgradient = wrong.max(initial=0.0)
+    dual_errors = subgradient_errors(program.slopes, np.where(program.in_cone(), 0.0, r), u, delta, scale)
+    duality_gap = duality_gaps(program.slopes(r), u, dual_errors * scale).sum() if dual_errors.any() else 0.0
+    subgradient = dual_errors.max(initial=0.0)
     own, least = np.abs(program.c) + abs(program.P) @ np.abs(x), 0 * u
     if program.cones:
         sizes = program.by_cone(np.abs(u))
@@ -61,11 +61,11 @@ def add_up(regulariser: Regulariser, x: Array, u: Array, errors: ResidualErrors)
     terms = [Terms(program.A, program.by_cone(np.abs(u)), np.abs(u) + least)]  # a cone's duals are rounded together
     for term in regulariser.smooth:  # these need no duals: their slopes are known, to the rounding of their rows
         _, slopes, curvatures, _ = term.expansion(x)
-        blur = row_rounding(term.A) * (np.abs(term.b) + abs(term.A) @ np.abs(x))
-        blur *= np.pad(curvatures, (0, len(blur) - len(curvatures)))
+        slope_errors = row_rounding(term.A) * (np.abs(term.b) + abs(term.A) @ np.abs(x))
+        slope_errors *= np.pad(curvatures, (0, len(slope_errors) - len(curvatures)))
         sizes = np.abs(slopes)
         gradient -= slopes @ term.A
-        terms.append(Terms(term.A, sizes, sizes + blur / tol))
+        terms.append(Terms(term.A, sizes, sizes + slope_errors / tol))
     priced = np.minimum(program.by_cone(np.abs(u)), steepest)
     resolution = float(priced @ delta) if regulariser.has_loss else 0.0
     return Sums(gradient, own, terms, subgradient, duality_gap, violation, resolution)

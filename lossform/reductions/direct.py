@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from lossform.certificate.witness import Solution
 from lossform.compiler.regulariser import Regulariser
 from lossform.compiler.smooth import Smooth
-from lossform.data.arrays import TINY, Array, Matrix, scale_rows, weighted_median
+from lossform.data.arrays import TINY, Array, weighted_median
 from lossform.data.survey import Centred
 from lossform.errors import Infeasible, Unbounded
 from lossform.reductions.candidate import Candidate, Start
@@ -19,7 +18,7 @@ from lossform.reductions.newton import MOST_NEWTON_STEPS, Newton
 from lossform.reductions.noise import without_idle_variables, without_noise
 from lossform.reductions.program_rows import solve_reduced
 from lossform.reductions.rows.fixed_point import MOST_FITS, Secant
-from lossform.reductions.rows.step import FARTHEST_KINK
+from lossform.reductions.rows.step import FARTHEST_KINK, LEAST_UNIT
 from lossform.reductions.scaling import balancing_scales, held_rows, row_factors
 from lossform.reductions.snapping import Snapper
 from lossform.result import Effort
@@ -154,7 +153,7 @@ class _Fit:
             slope = _dual_unit(program._replace(P=0 * program.P), spread)
             scales /= np.sqrt(1 + program.P.diagonal() * scales**2 * spread / slope)
         if (is_open := scales == 0).any():
-            known = _scale_columns(program.A, scales)
+            known = program.A * scales
             scales[is_open] = balancing_scales(program, known, program.A[:, is_open], spread, 1.0)
         return scales
 
@@ -189,14 +188,10 @@ def _with_divisor(term: Smooth, x: Array, size: float) -> Array:
     return x - row * max(size - (term.b[-1] - row @ x), 0.0) / (row @ row + TINY)
 
 
-def _scale_columns(A: Matrix, scales: Array) -> Matrix:
-    return A @ sparse.diags_array(scales) if sparse.issparse(A) else scale_rows(A.T, scales).T
-
-
 def _unit(program: Program, spread: float) -> float:
-    """The size of a step: that of a typical residual, but no less than a thousandth of y's spread."""
+    """The size of a step: that of a typical residual, but never far below y's spread."""
     sizes = np.abs(program.b[program.b != 0])
-    return max(float(np.quantile(sizes, 0.75)), spread / 1000) if len(sizes) else spread
+    return max(float(np.quantile(sizes, 0.75)), LEAST_UNIT * spread) if len(sizes) else spread
 
 
 def _dual_unit(program: Program, unit: float) -> float:

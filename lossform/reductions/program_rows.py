@@ -13,6 +13,8 @@ from lossform.solvers.interface import Answer, Request
 from lossform.terms.program import Program
 
 LEAST_SAVING = 5  # the rows over the sample, below which two smaller solves cost more than one
+LEAST_SAMPLE = 100  # rows; a smaller solve costs no less
+SAMPLE_TOL = 1e-4  # of the fit to the sample, whose own error is larger
 MOST_ROUNDS = 12
 BROKEN = 1e-12  # a folded row's distance from its piece, in a program of size 1, that is more than rounding
 
@@ -20,7 +22,7 @@ BROKEN = 1e-12  # a folded row's distance from its piece, in a program of size 1
 def solve_reduced(request: Request, effort: Effort) -> Answer:
     program, (m, k) = request.program, request.program.A.shape
     size = int((m * k) ** (2 / 3) / 2)
-    if not (program.is_dense and request.options.reduce and m > LEAST_SAVING * max(size, 100)):
+    if not (program.is_dense and request.options.reduce and m > LEAST_SAVING * max(size, LEAST_SAMPLE)):
         return _solve(request, effort)
     is_needed = program.in_cone() | (np.isinf(program.lo) & np.isinf(program.hi) & (program.smoothing == 0))
     z, sampled = _fit_to_sample(request, is_needed, size)
@@ -94,7 +96,7 @@ def _fit_to_sample(request: Request, is_needed: Array, size: int) -> tuple[Array
     shares = slopes * (sizes @ (1 / (slopes @ sizes + TINY)))
     chances = np.where(is_needed, 1.0, np.minimum(size * shares / shares.sum(), 1.0))
     sampled = np.random.default_rng(0).random(len(chances)) < chances
-    rough = request.options._replace(solver="auto", solver_options={}, rough=True, tol=1e-4)
+    rough = request.options._replace(solver="auto", solver_options={}, rough=True, tol=SAMPLE_TOL)
     return _solve(Request.of(_rows(program, sampled, 1 / chances[sampled]), rough), Effort()).z, sampled
 
 
@@ -106,7 +108,7 @@ def _solve_folded(request: Request, kept: Array, pieces: Array, effort: Effort) 
     root = scale_rows(program.A[curved], 1 / np.sqrt(program.smoothing[curved]))
     folded = _rows(program, kept)._replace(P=program.P + root.T @ root, c=program.c - u @ program.A)
     small = Request.of(folded, request.options)
-    gradient = np.full(len(program.c), 1 + np.abs(u).sum() / len(u) * np.sqrt(len(u)))  # the size of the folded sums
+    gradient = np.full(len(program.c), 1 + np.abs(u).mean() * np.sqrt(len(u)))  # the size of the folded sums
     answer = _solve(small._replace(normalisers=small.normalisers._replace(gradient=gradient)), effort)
     if answer.z is not None:
         u[curved] -= root @ answer.z / np.sqrt(program.smoothing[curved])

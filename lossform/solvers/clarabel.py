@@ -15,6 +15,7 @@ from lossform.terms.cones import triangle
 from lossform.terms.program import Cones, Program
 
 INSTANT = 10_000  # entries of A, up to which a solve ends before anyone could interrupt it
+MARGIN, INSTANT_MARGIN = 100, 1e5  # by which it aims below tol; the second leaves the polish a step or two
 STATUSES = {
     "Solved": "optimal",
     "AlmostSolved": "optimal_inaccurate",
@@ -35,7 +36,7 @@ def solve(request: Request) -> Answer:
     problem, rows = _conic(request.program.in_units(1.0, 1 / factor))
     settings, seconds = clarabel.DefaultSettings(), seconds_allowed(options)
     is_instant = request.program.A.size < INSTANT  # then its iterations cost less than those of the polish
-    aim = options.tol / (1e5 if is_instant and options.solver == "auto" else 100)
+    aim = options.tol / (INSTANT_MARGIN if is_instant and options.solver == "auto" else MARGIN)
     ours = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), aim) | {"time_limit": seconds}
     try:
         for name, value in (ours | {"verbose": False} | dict(options.solver_options)).items():

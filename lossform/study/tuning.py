@@ -85,12 +85,7 @@ def held_out_errors(
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:
         for j, (train, test) in enumerate(folds):
-            # Rows that have constants of their own keep their places, and the others get a weight of 0.
-            part = (
-                replace(rows, w=rows.whole.weigh(np.bincount(train, minlength=rows.n) * 1.0))
-                if has_constants
-                else rows.take(train)
-            )
+            part = _by_weight(rows, train) if has_constants else rows.take(train)
             held = rows.block(test)
             share, w = part.weight / rows.weight, held.weights
             scaled = [
@@ -102,6 +97,12 @@ def held_out_errors(
     if np.isnan(errors).any():
         raise InputError("The score gave NaN. Make it return a number for every fold.")
     return score, errors
+
+
+def _by_weight(rows: Rows, chosen: Array) -> Rows:
+    """The other rows get a weight of 0, so that each row keeps its place beside its own constants."""
+    counts = np.bincount(chosen, minlength=rows.n).astype(float)
+    return replace(rows, w=rows.whole.weigh(counts))
 
 
 def error_columns(errors: Array) -> dict[str, Array]:
