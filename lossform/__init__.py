@@ -29,6 +29,7 @@ from lossform.terms.losses import (
     Quantile,
     SmoothLInf,
 )
+from lossform.terms.nonconvex import Cauchy, Nonconvex, Tukey, Welsch
 from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge, TotalVariation
 
 __version__ = "0.2.0"
@@ -38,6 +39,7 @@ __all__ = [
     "GroupLasso", "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss",
     "LossformError", "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge",
     "Simplex", "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
+    "Cauchy", "Nonconvex", "Tukey", "Welsch",
     "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
 ]  # fmt: skip
 

@@ -11,20 +11,25 @@ import numpy as np
 from scipy import sparse
 
 from lossform.certificate.optimality import Certificate
-from lossform.data.labels import per_coefficient
+from lossform.data.arrays import Array
+from lossform.data.labels import per_coefficient, pick_columns
 from lossform.data.lazy import read_data, read_in_memory
-from lossform.data.numbers import require_flag, require_number
+from lossform.data.numbers import as_numbers, require_flag, require_number
 from lossform.data.rows import Rows
 from lossform.engine import solve as engine
 from lossform.engine.check import check
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
+from lossform.families import single
+from lossform.families.nonconvex import check_nonconvex
+from lossform.families.outputs import fit_outputs
 from lossform.result import Fit
 from lossform.solvers import dispatch
 from lossform.solvers.interface import Options
 from lossform.terms.declaration import Terms, constraints_of, on_present_rows
-from lossform.terms.losses import Huber, Loss
+from lossform.terms.losses import Huber, Loss, ResponseLoss
 from lossform.terms.penalties import Penalty
+from lossform.terms.responses import GivenResponses
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe, require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
@@ -98,6 +103,7 @@ class Model:
         y: Any,
         *,
         weights: Any = None,
+        start: Any = None,
         solver: str = "auto",
         reduce: bool = True,
         tol: float = 1e-7,
@@ -108,8 +114,9 @@ class Model:
 
         Args:
             X: An array, list, sparse matrix, data frame or Dask collection, with one row an observation.
-            y: One response a row.
+            y: One response a row, or a table with a column for each output.
             weights: They multiply each row's loss; a row of weight 0 is absent. In the two max losses they multiply r.
+            start: A `Fit`, or (intercept, *coef), to begin from. Only for a non-convex loss can it change the answer.
             solver: "auto", "native", or any installed CVXPY solver, in any letter case.
             reduce: False hands the solver all the rows.
             tol: The largest `gap` and `violation` that count as optimal.
@@ -118,7 +125,11 @@ class Model:
         """
         started = perf_counter()
         options = read_options(solver, reduce, tol, time_limit, solver_options)
-        return timed(engine.fit(self.on(read_data(X, y, weights)), options), started)
+        rows = read_data(X, y, weights, several=True)
+        theta = None if start is None else _read_start(start, rows, self.intercept)
+        if rows.outputs > 1:
+            return timed(fit_outputs(self.terms, rows, options, theta), started)
+        return timed(single.fit(self.on(rows), options, theta), started)
 
     def check(
         self, X: Any, y: Any, coef: Any, intercept: float = 0.0, *, weights: Any = None, tol: float = 1e-7
@@ -134,7 +145,7 @@ class Model:
             raise InputError("coef has a missing or infinite value. Give a number for every column.")
         if theta[0] and not self.intercept:
             raise InputError(f"The model has no intercept, but the answer's is {theta[0]:g}. Leave it out.")
-        return check(problem, theta, tol)
+        return (check if self.terms.loss.is_convex else check_nonconvex)(problem, theta, tol)
 
     def on(self, rows: Rows) -> Problem:
         """This model on checked rows."""
@@ -144,7 +155,9 @@ class Model:
         """The problem as one would write it in CVXPY by hand. `Huber()` first has its δ found by a fit."""
         rows = read_in_memory(X, y, weights, "Model.build")
         loss, penalty, functions, intercept = self.terms
-        loss = engine.fit(self.on(rows)).loss if loss.needs_scale else loss
+        loss = engine.fit(self.on(rows)).loss if loss.needs_scale and loss.is_convex else loss
+        if isinstance(loss, ResponseLoss):
+            loss = GivenResponses.at(loss, rows.whole.y, rows.whole.y)
         m = Symbols(rows.n, rows.p, rows.names, intercept)
         cost = loss.total(m.residuals, rows.w)
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
@@ -165,9 +178,25 @@ def fit(
     **how: Any,
 ) -> Fit:
     """Short for `Model(loss, penalty, constraints, intercept).fit(X, y, **how)`."""
-    if unknown := how.keys() - {"weights", *OPTIONS}:
-        raise InputError(f"There is no option {min(unknown)!r}. Use intercept, weights, {', '.join(OPTIONS)}.")
+    if unknown := how.keys() - {"weights", "start", *OPTIONS}:
+        raise InputError(f"There is no option {min(unknown)!r}. Use intercept, weights, start, {', '.join(OPTIONS)}.")
     return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
+
+
+def _read_start(start: Any, rows: Rows, has_intercept: bool) -> Array:
+    if isinstance(start, Fit) and start.names and rows.names:
+        start = start.theta[[0, *(1 + j for j in pick_columns(list(start.names), rows.names, "start"))]]
+    theta = as_numbers(start.theta if isinstance(start, Fit) else start, "start")
+    shape = (rows.p + 1,) if rows.outputs == 1 else (rows.p + 1, rows.outputs)
+    if not has_intercept and theta.shape == (rows.p, *shape[1:]):
+        theta = np.insert(theta, 0, 0.0, axis=0)
+    if theta.shape != shape or not np.isfinite(theta).all():
+        raise InputError(
+            f"start has shape {theta.shape}, or a missing value. Give a Fit, or finite numbers of shape {shape}: "
+            "the intercept, then the coefficients."
+        )
+    theta[0] = theta[0] if has_intercept else 0.0
+    return theta
 
 
 def read_options(

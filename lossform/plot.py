@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import cvxpy as cp
@@ -10,38 +11,79 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from lossform.combinatorial.reweighting import CUTOFF
 from lossform.data.arrays import Array, dense
 from lossform.data.inputs import read_new, read_vector, require_same_index
 from lossform.data.labels import column_number
+from lossform.data.numbers import as_numbers
 from lossform.errors import InputError
 from lossform.result import Fit, column_labels
 from lossform.study.paths import Fits
 from lossform.study.tuning import Tuning
+from lossform.subsets.inliers import CUTOFF
 from lossform.table import Table
-from lossform.terms.losses import NORMAL_MAD, Loss
+from lossform.terms.losses import NORMAL_MAD, Loss, ResponseLoss
+from lossform.terms.nonconvex import Redescending, Tukey
+from lossform.terms.responses import of_predictions
 
 __all__ = ["comparison", "fit", "losses", "path", "quantile_plot", "residuals", "tuning"]
 
+from mpl_toolkits.axes_grid1 import make_axes_locatable
+
+CURVE_POINTS = 401
 MOST_POINTS = 5000  # of inliers and of outliers; more are thinned evenly
 
 
-def losses(losses: Any, span: float | None = None, ax: Axes | None = None) -> Axes:
-    """The shape of one loss, a list of them or a dict by label, for residuals from −span to span.
+def losses(losses: Any, span: float | None = None, ax: Axes | None = None, *, y: Any = (0.0, 1.0)) -> Axes:
+    """Each loss ρ of a list or a dict by label, for residuals from −span to span; beneath it, its slope ψ.
 
-    By default the span shows every knot.
+    By default the span shows every knot. A loss that finds its own scale is drawn for σ = 1, and a loss of a row of
+    residuals against that row's length. A loss of (y, f) is drawn against f, once for each value of `y`.
     """
     listed = losses if isinstance(losses, list | tuple | Mapping) else [losses]
     named = listed.items() if isinstance(listed, Mapping) else [(repr(Loss.of(loss)), loss) for loss in listed]
-    structures = (Loss.of(given).at_scale(NORMAL_MAD).structure(401) for _, given in named)
-    span = span or 3 * max((abs(point) for found in structures if found for point in found.breaks), default=0) or 3.0
-    ax, r = _axes(ax), np.linspace(-span, span, 401)
-    for label, given in named:
-        loss = Loss.of(given).at_scale(NORMAL_MAD)  # Huber() is drawn for σ = 1
-        values = loss(cp.Constant(r)).value
-        values = values if np.shape(values) == r.shape else [cp.sum(loss(cp.Constant([point]))).value for point in r]
-        ax.plot(r, values, label=_text(label))
-    return _finish(ax, "residual", "loss")
+    named = [(label, Loss.of(given).at_scale(NORMAL_MAD)) for label, given in named]
+    span = span or max((_span(loss) for _, loss in named), default=0.0) or 3.0
+    ax, r = _axes(ax), np.linspace(-span, span, CURVE_POINTS)
+    below = make_axes_locatable(ax).append_axes("bottom", "70%", pad=0.12, sharex=ax)
+    for label, loss in named:
+        for suffix, values in _curves(loss, r, as_numbers(y, "y").reshape(-1)):
+            (line,) = ax.plot(r, values, label=_text(f"{label}{suffix}"))
+            below.plot((r[1:] + r[:-1]) / 2, np.diff(values) / np.diff(r), color=line.get_color())
+    kinds = dict.fromkeys("prediction" if isinstance(loss, ResponseLoss) else "residual" for _, loss in named)
+    below.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+    below.set(xlabel=" or ".join(kinds), ylabel="slope ψ")
+    ax.tick_params(labelbottom=False)
+    return _finish(ax, "", "loss ρ")
+
+
+def _span(loss: Loss) -> float:
+    parts = [term for _, term in loss.parts]
+    spans = [term.c * (1.3 if isinstance(term, Tukey) else 2.5) for term in parts if isinstance(term, Redescending)]
+    with suppress(InputError):  # a loss of a row of residuals has no knots to read
+        form = None if isinstance(loss, ResponseLoss) else loss.structure(CURVE_POINTS)
+        spans += [3 * abs(point) for point in form.breaks] if form else []
+    return max(spans, default=0.0)
+
+
+@np.errstate(all="ignore")
+def _curves(loss: Loss, r: Array, responses: Array) -> list[tuple[str, Array]]:
+    """Its values, each with what to add to its label."""
+    if isinstance(loss, ResponseLoss):
+        curves = []
+        for y in responses:
+            with suppress(InputError):  # such as a relative error at y = 0
+                curves.append((f", y = {y:g}", of_predictions(loss, np.full(len(r), y), cp.Constant(r)).value))
+        if not curves:
+            raise InputError(f"The loss {loss!r} has no value at y = {responses.tolist()}. Give other values as y=.")
+        return curves
+    try:
+        points, values = r, loss(cp.Constant(r)).value
+    except ValueError:  # it asks for an axis that a vector lacks
+        points = np.column_stack([r, 0 * r])
+        values = loss(cp.Constant(points)).value
+    if np.shape(values) != r.shape:
+        values = np.array([cp.sum(loss(cp.Constant(point[None]))).value for point in points])
+    return [("", values)]
 
 
 def fit(fits: Any, X: Any, y: Any, column: Any = None, ax: Axes | None = None) -> Axes:
@@ -62,7 +104,7 @@ def fit(fits: Any, X: Any, y: Any, column: Any = None, ax: Axes | None = None) -
         named = list(listed.items()) if isinstance(listed, Mapping) else [(_label(one.loss), one) for one in listed]
         first = named[0][1]
     require_same_index({"X": X, "y": y})
-    p = len(first.coef)
+    p = len(_flagging(first).coef)
     X, j = dense(read_new(X, p, first.names)), 0 if column is None else column_number(column, p, first.names)
     y = read_vector(y, "y", len(X))
     r = y - first.predict(X)
@@ -186,6 +228,8 @@ def _finish(ax: Axes, x: str, y: str) -> Axes:
 
 def _flagging(fit: Fit) -> Fit:
     """The fit whose residuals mark the outliers."""
+    if fit.coef.ndim > 1:
+        raise InputError("This plot takes a fit of one output. Fit one column of y, or draw fit.residuals yourself.")
     return getattr(fit, "reweighted", fit)
 
 

@@ -12,7 +12,6 @@ from lossform.data.labels import column_numbers
 from lossform.data.lazy import is_lazy, predict_lazily
 from lossform.data.rows import Names
 from lossform.table import Table
-from lossform.terms.losses import Loss
 from lossform.terms.term import Own
 
 
@@ -37,12 +36,13 @@ class Fit:
     """An immutable fit. It holds no X.
 
     Attributes:
-        coef: One coefficient a column.
-        intercept: 0.0 if the model has none.
+        coef: One coefficient a column; with q outputs, p × q.
+        intercept: 0.0 if the model has none; with q outputs, q numbers.
         objective: The loss plus the penalty, computed from the returned values.
         gap: How far the fit is from optimal, by lossform's own check. None if there was no check.
         violation: How far its worst constraint is broken, relative to the size of that constraint's terms.
-        status: "optimal", "time_limit", "unchecked" (integer variables) or "estimate" (Theil-Sen).
+        status: "optimal", "stationary" (a loss that is not convex), "time_limit",
+            "unchecked" (integer variables) or "estimate" (Theil-Sen).
         solver: The backend that solved the last problem.
         iterations: The backend's iterations and the polish steps, over all rounds.
         seconds: Wall-clock time.
@@ -51,12 +51,13 @@ class Fit:
         variables: The values of the user's own CVXPY variables, by name.
         names: The column labels as X had them, or None if X had none.
         unidentified: The columns whose coefficients neither the data, a ridge nor a binding constraint determines.
-        loss: The loss, with δ resolved.
+        loss: The loss, with its scale resolved; a tuple, if several outputs each have their own.
+        outputs: The labels of y's columns, if it has several.
         effort: What the backend itself did.
     """
 
     coef: Array
-    intercept: float
+    intercept: Any
     objective: float
     gap: float | None
     violation: float
@@ -69,7 +70,8 @@ class Fit:
     variables: dict[str, Any]
     names: Names
     unidentified: tuple[Any, ...]
-    loss: Loss
+    loss: Any
+    outputs: Names = None
     effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
@@ -86,7 +88,7 @@ class Fit:
     @property
     def theta(self) -> Array:
         """The intercept, then `coef`."""
-        return np.append(self.intercept, self.coef)
+        return np.concatenate([[self.intercept], self.coef])
 
     def predict(self, X: Any) -> Any:
         """Predictions at new rows. The columns of a data frame are matched by name."""
@@ -124,7 +126,12 @@ class Fit:
 
     def _table(self) -> Table:
         terms = ["(intercept)", *column_labels(self.names, len(self.coef))]
-        return Table({"term": terms, "coef": [self.intercept, *self.coef]})
+        if self.coef.ndim == 1:
+            return Table({"term": terms, "coef": self.theta})
+        labels = map(str, self.outputs) if self.outputs else (f"y{k}" for k in range(self.coef.shape[1]))
+        return Table(
+            {"" if "term" in (self.outputs or ()) else "term": terms, **dict(zip(labels, self.theta.T, strict=True))}
+        )
 
     def __repr__(self) -> str:
         return "\n".join([*self._headline(), repr(self._table())])

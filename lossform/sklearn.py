@@ -70,12 +70,13 @@ class _Estimator(RegressorMixin, BaseEstimator):
             y,
             accept_sparse="csr",
             y_numeric=True,
+            multi_output=self.__sklearn_tags__().target_tags.multi_output,
             ensure_all_finite=False,
             ensure_min_samples=least_rows,
         )
         model = Model(self.loss, self.penalty, self.constraints, self.fit_intercept)
         self.fit_ = method(Named(X, names), y, model)
-        self.coef_, self.intercept_ = self.fit_.coef.copy(), self.fit_.intercept
+        self.coef_, self.intercept_ = self.fit_.coef.T.copy(), self.fit_.intercept
         return self
 
     def _how(self, *names: str) -> dict[str, Any]:
@@ -90,11 +91,12 @@ class _Estimator(RegressorMixin, BaseEstimator):
         values, labels = validate_data(self, X, accept_sparse="csr", reset=False), _labels(X)
         if labels and self.fit_.names and labels != self.fit_.names:  # scikit-learn checks only labels that are text
             values = values[:, pick_columns(list(labels), self.fit_.names, "X")]
-        return values @ self.coef_ + self.intercept_
+        return values @ self.coef_.T + self.intercept_
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.target_tags.multi_output = not isinstance(self, TheilSenRegressor)
         return tags
 
 

@@ -26,6 +26,8 @@ LAYERS = [
     "solvers",
     "reductions",
     "engine",
+    "subsets",
+    "families",
     "model",
     "combinatorial",
     "study",

@@ -5,27 +5,31 @@ import numpy as np
 
 from lossform.certificate.rounding import rounding
 from lossform.data.arrays import TINY, Array
-from lossform.terms.losses import Loss
+from lossform.terms.losses import Loss, WithForm
 from lossform.terms.row_loss import RowLoss
 from lossform.terms.trees import scalar, term_sizes
 
 PROBES = 64  # residuals at which they are compared
 
 
-def definition_error(loss: Loss, form: RowLoss, residuals: Array, n: int) -> float:
+def definition_error(loss: Loss, form: RowLoss, residuals: Array, n: int, tags: Array | None = None) -> float:
     """|expression − fast form| / |fast form|, beyond rounding, on a sample of the residuals.
 
     A user's function may depend on the number of rows, so it gets n of them. The sample's largest tenth is left out,
     or an outlier's loss would hide the rest.
     """
-    r = residuals[:: -(-len(residuals) // PROBES)]
-    r = r[np.argsort(np.abs(r))[: len(r) - len(r) // 10]]
-    repeats = (
-        np.ones(len(r)) if loss.is_built_in else np.bincount(np.arange(n % len(r)), minlength=len(r)) + n // len(r)
-    )
-    variable = cp.Variable(int(repeats.sum()))
-    variable.save_value(r.repeat(repeats.astype(int)))
-    expression = loss(variable) if loss.is_built_in else loss.total(variable, None)
+    index = np.arange(0, len(residuals), -(-len(residuals) // PROBES))
+    index = index[np.argsort(np.abs(residuals[index]))[: len(index) - len(index) // 10]]
+    r, repeats = residuals[index], np.ones(len(index), dtype=int)
+    if not (loss.is_built_in or isinstance(loss, WithForm)):
+        repeats = np.bincount(np.arange(n % len(r)), minlength=len(r)) + n // len(r)
+    variable = cp.Variable(repeats.sum())
+    variable.save_value(r.repeat(repeats))
+    if isinstance(loss, WithForm):
+        tags = None if tags is None else tags[index]
+        expression, form = loss.expression_of(tags, variable), form.on(tags)
+    else:
+        expression = loss(variable) if loss.is_built_in else loss.total(variable, None)
     values = form.values(r)
     total = repeats @ values + form.offset + form.maximum * np.abs(r).max()
     for k, t in form.smooth_maxima:

@@ -99,8 +99,10 @@ def certify(solution: Solution, tol: float) -> Certificate:
     if loss.medians:
         found["the loss's scale"] = max(rows.outside.max() / data.rows.weight - 0.5 - rounding(data.rows.n), 0.0)
     if not regulariser.has_loss:
-        sample = data.pilot.whole.residuals(theta)
-        found["the loss's fast form"] = definition_error(solution.loss, solution.row_loss, sample, data.rows.n)
+        sample = data.pilot.whole
+        found["the loss's fast form"] = definition_error(
+            solution.loss, solution.row_loss, sample.residuals(theta), data.rows.n, sample.tags
+        )
     return Certificate(
         objective=float(loss_value + penalty),
         violation=_or_infinite(max(rows.violation, penalties.violation if penalties else 0.0)),

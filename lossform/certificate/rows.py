@@ -30,6 +30,10 @@ class Loss(NamedTuple):
 
         return cls(form, tuple(level(term.temperature) for term in form.smooth_maxima))
 
+    def on(self, block: Block) -> "Loss":
+        """For these rows, if it differs from row to row."""
+        return self._replace(form=self.form.on(block.tags))
+
     def slopes(self, w: Any, r: Array) -> Array:
         """The derivative of the loss by each r, for rows of weight w."""
         u = self.form.slopes(r) if w is None else w * self.form.slopes(r)
@@ -69,6 +73,7 @@ def add_up(rows: Rows, loss: Loss, duals: RowDuals, errors: ResidualErrors, out:
 def sampled_terms(sample: Rows, loss: Loss, errors: ResidualErrors, tol: float) -> Terms:
     """Each row's least slope within the rounding of its residual, and the range that this rounding gives it."""
     block = sample.whole
+    loss = loss.on(block)
     count = 1.0 if sample.count is None else sample.count
     w, r, (delta, _) = block.weights / count, block.residuals(errors.theta), errors.at(block)
     leeway = sizes = np.abs(_least_slopes(loss, w, r, delta))
@@ -83,13 +88,13 @@ def _least_slopes(loss: Loss, w: Any, r: Array, delta: Array) -> Array:
     return np.clip(0.0, loss.slopes(w, r - delta), loss.slopes(w, r + delta))
 
 
-def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array | None, block: Block) -> Sums:
+def _add_block(of_all: Loss, duals: RowDuals, errors: ResidualErrors, out: Array | None, block: Block) -> Sums:
+    loss = of_all.on(block)
     form = loss.form
     r = block.residuals(errors.theta, None if out is None else out[block.span])
     if block.w is not None and not block.w.all():
         r = np.where(block.w > 0, r, 0 * r)  # an absent row counts for nothing, but its NaN still shows
-    u = loss.slopes(block.w, r)
-    value = _value(form, block, r, u)
+    value, u = _value_and_slopes(loss, block, r)
     if errors.is_exact:  # then the slopes are only rounding, which would hide a weak penalty
         u = _least_slopes(loss, block.w, r, errors.at(block)[0])
     terms = []
@@ -105,6 +110,7 @@ def _add_block(loss: Loss, duals: RowDuals, errors: ResidualErrors, out: Array |
     subgradient, duality_gap, least_held = 0.0, 0.0, np.inf
     if len(index):
         listed = block if len(index) == len(r) else block.take(index)
+        loss = loss if listed is block else of_all.on(listed)
         (delta, scale), slopes = errors.at(listed), partial(loss.bounded_slopes, listed.w)
         given = duals.of_loss[here] + sum(b.side * v[here] for b, v in zip(form.bounds, duals.of_bounds, strict=True))
         given = np.where(listed.weights > 0, given, 0.0)
@@ -138,12 +144,11 @@ def _room(slopes: Slopes, r: Array, u: Array, delta: Array, tol: float) -> Array
     return np.where(np.isfinite(room), np.maximum(room, 0.0), 0.0)
 
 
-def _value(form: RowLoss, block: Block, r: Array, u: Array) -> float:
-    """Σ w·ρ(r). For one piecewise linear-quadratic term, that is Σ u·(r − knot − ½·smoothing·u/w)."""
-    if block.w is None and len(form.plqs) == 1 and form == RowLoss(form.plqs):
-        (plq,) = form.plqs
-        return float(u @ plq.distance(r) - (0.0 if plq.is_kink else plq.smoothing / 2 * (u @ u)))
-    return float(block.weigh(form.values(r)).sum()) if form.plqs or form.curves or form.linear or form.constant else 0.0
+def _value_and_slopes(loss: Loss, block: Block, r: Array) -> tuple[float, Array]:
+    """Σ w·ρ(r), and each row's slope."""
+    form = loss.form
+    value, slopes = form.total_and_slopes(r, block.w)
+    return value, loss.slopes(block.w, r) if form.smooth_maxima else block.weigh(slopes)
 
 
 def _maximum(block: Block, r: Array, errors: ResidualErrors) -> tuple[float, float]:

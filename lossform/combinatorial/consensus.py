@@ -1,5 +1,6 @@
 """RANSAC: the fit that the most rows agree with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -8,19 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lossform.combinatorial.breakdown import trimmed_start
-from lossform.combinatorial.levels import follow_majorities
-from lossform.combinatorial.minority import tight_minority
-from lossform.combinatorial.reweighting import CUTOFF, reweighted
-from lossform.combinatorial.search import RobustFit, Search, Stage
+from lossform.certificate.reweighting import magnitudes
+from lossform.combinatorial.joint import JointSearch
+from lossform.combinatorial.result import RobustFit
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
 from lossform.data.numbers import require_count, require_number
 from lossform.data.rows import Block
 from lossform.data.threads import own_threads
 from lossform.errors import NoConsensus, NotConverged
-from lossform.model import Model, read_options, timed
+from lossform.model import Model, read_options, require_model, timed
 from lossform.progress import progress
+from lossform.subsets.breakdown import trimmed_start
+from lossform.subsets.inliers import CUTOFF, reweighted
+from lossform.subsets.levels import follow_majorities
+from lossform.subsets.minority import tight_minority
+from lossform.subsets.search import Search, Stage
 from lossform.terms.losses import L2
 
 
@@ -66,7 +70,8 @@ def ransac(
     """Fit the model to random subsets, keep the fit with the largest consensus, and refit on its inliers.
 
     Args:
-        threshold: The largest |residual| of an inlier. By default, 2.5 robust scales of the residuals;
+        threshold: The largest |residual| of an inlier; with several outputs, its Euclidean length.
+            By default, 2.5 robust scales of the residuals;
             candidates are then compared by Σ min(r², scale²) instead of by their count of inliers.
         min_samples: Rows in a subset. By default, as many as determine a fit.
         max_trials: By default 100,000, or 10,000 with a penalty or constraints.
@@ -75,9 +80,12 @@ def ransac(
     """
     started, options = perf_counter(), read_options(solver, True, tol, time_limit)
     wanted = require_number(confidence, "confidence", 0, 1, "(]")
-    rows = read_data(X, y, weights)
+    rows, terms = read_data(X, y, weights, several=True), require_model(model).terms
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("ransac", model, rows if rows.lazy else rows.check(), options, seed)
+        if rows.outputs > 1:
+            search: Search = JointSearch("ransac", terms, rows.check(), options, seed)
+        else:
+            search = Search("ransac", model.on(rows if rows.lazy else rows.check()), options, seed)
         size = search.size(min_samples, "min_samples")
         usual = 10_000 if not search.batch.regulariser.is_empty or size > search.batch.rank else 100_000
         cap = usual if max_trials is None else require_count(max_trials, "max_trials", 1)
@@ -90,8 +98,8 @@ def ransac(
             )
         winner = contest.winner()
         agrees = partial(_agrees, threshold=contest.threshold)
-        fit, _ = search.finish(search.stage(np.inf).improve(winner[None], agrees, 200)[0], agrees)
-        inliers = agrees(fit.residuals)
+        fit, _ = search.finish(search.theta(search.stage(np.inf).improve(winner[None], agrees, 200)[0]), agrees)
+        inliers = agrees(magnitudes(fit.residuals))
         if rows.w is not None:
             inliers = inliers & rows.rowwise(_is_present)
         share = contest.vote.share if rows.lazy else rows.whole.weigh(inliers).sum() / rows.weight
@@ -192,7 +200,7 @@ class Contest:
         rivals = z[shares >= self.screened - self._doubt(self.screened, len(self.workshop.y)) - 1e-12]
         if len(rivals):
             rows = self.search.survey.rows
-            tally = rows.sum(partial(_tally, self.search.batch.thetas(rivals).T, self.threshold, self.cap))
+            tally = rows.sum(partial(_tally, self.search.sizes(rivals), self.threshold, self.cap))
             if not np.isfinite(tally).all():
                 rows.check()
             for line, (weight, squares, count) in zip(rivals, tally.T, strict=True):
@@ -209,9 +217,9 @@ def _agrees(r: Any, threshold: float) -> Any:
     return abs(r) <= threshold
 
 
-def _tally(thetas: Array, threshold: float, cap: float, block: Block) -> Array:
+def _tally(sizes_of: Callable[[Block], Array], threshold: float, cap: float, block: Block) -> Array:
     """For each candidate: the weight of the rows that agree with it, Σ w·min(r², cap²), and their number."""
-    sizes = np.abs(block.y[:, None] - block.project(thetas))
+    sizes = sizes_of(block)
     w = block.weights
     inside = (sizes <= threshold).astype(float)
     return np.array([w.dot(inside), w.dot(np.minimum(sizes, cap) ** 2 + 0 * sizes), np.sign(w).dot(inside)])

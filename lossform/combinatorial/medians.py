@@ -8,7 +8,6 @@ import cvxpy as cp
 import numpy as np
 from scipy.special import ndtri
 
-from lossform.combinatorial.search import Search
 from lossform.combinatorial.slopes import Slopes
 from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
@@ -19,6 +18,7 @@ from lossform.engine.check import evaluate
 from lossform.errors import InputError
 from lossform.model import Model, read_options, require_model, timed
 from lossform.result import Fit
+from lossform.subsets.search import Search
 from lossform.terms.declaration import Cost
 from lossform.terms.losses import L2, Loss
 
@@ -72,7 +72,7 @@ def theil_sen(
     if x is not None and require_model(model).intercept and x.min() == x.max():
         raise InputError("Every x is the same, so no pair of rows has a slope. Give at least two distinct x values.")
     with own_threads(rows.p), np.errstate(all="ignore"):
-        search = Search("theil_sen", model, rows, options, seed)
+        search = Search("theil_sen", require_model(model).on(rows), options, seed)
         if form := search.problem.declared.rowwise:
             left, right = form.slopes_beside(np.zeros(rows.n), search.survey.levels.spread)
             if not ((left <= 0) & (right >= 0)).all():

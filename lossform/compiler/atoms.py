@@ -65,6 +65,8 @@ class Reader:
             return
         if node.is_affine():
             self.linear.append(self.affine(node).times(weights[None]))
+        elif self.allow_curves and _is_tilted_curve(node):
+            self._add_curves(node, weights)
         elif (maps := linear_maps(node)) is not None:
             for part in maps:
                 self.add_cost(part.argument, part.adjoint(weights))
@@ -210,6 +212,21 @@ def _hinges(pieces: list[Affine]) -> list[Affine] | None:
     if len(others) == 2 and not ((total := others[0] + others[1]).is_constant and (total.offset <= 0).all()):
         return None
     return others
+
+
+def _is_tilted_curve(node: Any) -> bool:
+    """Whether it is smooth terms plus affine ones, all of one argument, as logistic(f) − y·f is. Their slopes cancel
+    entry by entry, so apart they would look far larger than they are."""
+    if kind_of(node) != "AddExpression" or node.size == 1:
+        return False
+    others = [arg for arg in node.args if not arg.is_affine()]
+    if len(others) == len(node.args) or any(arg.is_qpwa() for arg in others):
+        return False
+    try:
+        f = formula(node, argument_of(node), edge=lambda inner: 0.0)
+    except Unreadable:
+        return False
+    return f.is_smooth
 
 
 def _is_norm(node: Any) -> bool:

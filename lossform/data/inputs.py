@@ -25,19 +25,23 @@ class Named:
     names: Names
 
 
-def read_rows(X: Any, y: Any, weights: Any = None) -> Rows:
-    """Check shapes, types and weights. X is not copied if it is already an array."""
+def read_rows(X: Any, y: Any, weights: Any = None, several: bool = False) -> Rows:
+    """Check shapes, types and weights. X is not copied if it is already an array. With `several`, y may be a table."""
     matrix, names = read_matrix(X)
     n = matrix.shape[0]
     if not n:
         raise InputError(f"X is empty: its shape is {matrix.shape}. Give at least one row.")
-    response = read_vector(y, "y", n)
+    response, output_names = _read(y, "y")
+    if several and response.ndim == 2 and response.shape[0] == n and response.shape[1] > 1:
+        response = dense(response)
+    else:
+        response, output_names = read_vector(response, "y", n), None
     w = None if weights is None else read_vector(weights, "weights", n).astype(float, copy=False)
     require_same_index({"X": X, "y": y, "weights": weights})
     if w is not None:
         require_weights(w)
         require_some_weight(w.max())
-    return Rows(matrix, response, w, names)
+    return Rows(matrix, response, w, names, output_names=output_names)
 
 
 def require_weights(w: Array, what: str = "weights") -> None:
@@ -65,7 +69,8 @@ def read_vector(values: Any, what: str, n: int) -> Array:
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
     if vector.ndim != 1:
-        raise InputError(f"{what} has shape {vector.shape}. Give one column, with a number for each row of X.")
+        several = " Only fit and ransac take several outputs, and only in memory." if what == "y" else ""
+        raise InputError(f"{what} has shape {vector.shape}. Give one column, with a number for each row of X.{several}")
     if len(vector) != n:
         raise InputError(f"X has {n} rows but {what} has {len(vector)}. Give them the same length.")
     return vector

@@ -29,11 +29,11 @@ def is_lazy(data: Any) -> bool:
     return hasattr(data, "__dask_graph__")
 
 
-def read_data(X: Any, y: Any, weights: Any = None) -> Rows:
+def read_data(X: Any, y: Any, weights: Any = None, several: bool = False) -> Rows:
     """Rows from data in memory or from Dask collections."""
     given = {"X": X, "y": y} | ({} if weights is None else {"weights": weights})
     if not any(map(is_lazy, given.values())):
-        return read_rows(X, y, weights)
+        return read_rows(X, y, weights, several)
     return _counted(X, y, weights, _partitions(given))
 
 
@@ -112,12 +112,20 @@ class LazyRows(Rows):
         change = dask.delayed(partial(_with_weights, weigh), name=f"reweigh-{_token()}")
         return _counted(self.X, self.y, True, [change(part) for part in self.parts])
 
+    def with_responses(self, convert: Callable[[Array], Array]) -> "LazyRows":
+        import dask
+
+        change = dask.delayed(partial(_with_responses, convert), name=f"convert-{_token()}")
+        return replace(self, parts=tuple(map(change, self.parts)), first=self.first.with_responses(convert))
+
     def draw(self, size: int, seed: int = 0) -> Rows:
         sample = self.first if size >= self.first.n else self.first.draw(size, seed)
         return sample if self.origin is None else replace(sample, origin=self.origin)
 
 
 def predict_lazily(X: Any, coef: Array, intercept: float, names: Names) -> Any:
+    if coef.ndim > 1:
+        raise InputError("A fit of several outputs predicts only in memory. Call compute() on X, or use X @ fit.coef.")
     predict = partial(_predict, coef=coef, intercept=intercept, names=names)
     if hasattr(X, "map_partitions"):
         predict(X._meta)  # so that a missing column is reported now
@@ -189,11 +197,16 @@ def _bundle(*pieces: Any) -> Any:
 def _rows_of(part: dict[str, Any]) -> Rows:
     X, names = read_matrix(part["X"])
     y, w = (read_vector(part[what], what, X.shape[0]) if what in part else None for what in ("y", "weights"))
-    return Rows(X, y, None if w is None else w.astype(float, copy=False), names)
+    return Rows(X, y, None if w is None else w.astype(float, copy=False), names, tags=part.get("tags"))
 
 
 def _with_weights(weigh: Callable[[Block], Array], part: dict[str, Any]) -> dict[str, Any]:
-    return {"X": part["X"], "y": part["y"], "weights": _rows_of(part).rowwise(weigh)}
+    return part | {"weights": _rows_of(part).rowwise(weigh)}
+
+
+def _with_responses(convert: Callable[[Array], Array], part: dict[str, Any]) -> dict[str, Any]:
+    rows = _rows_of(part).with_responses(convert)
+    return part | {"y": rows.y, "tags": rows.tags}
 
 
 def _first_look(part: dict[str, Any], quota: int, seed: int) -> tuple[int, float, Rows]:

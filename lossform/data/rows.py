@@ -28,6 +28,7 @@ class Block(NamedTuple):
     y: Array
     w: Array | None
     start: int  # the number of the first row
+    tags: Array | None = None
 
     def residuals(self, theta: Array, out: Array | None = None) -> Array:
         r = np.subtract(self.y, self.X.dot(theta[1:]), out=out)
@@ -45,7 +46,7 @@ class Block(NamedTuple):
         return slice(self.start, self.start + len(self.y))
 
     def take(self, index: Any) -> "Block":
-        return Block(self.X[index], self.y[index], None if self.w is None else self.w[index], 0)
+        return Block(self.X[index], self.y[index], _taken(self.w, index), 0, _taken(self.tags, index))
 
     def weigh(self, values: Any) -> Any:
         return values if self.w is None else self.w * values
@@ -83,6 +84,10 @@ class Block(NamedTuple):
         return G
 
 
+def _taken(values: Array | None, index: Any) -> Array | None:
+    return None if values is None else values[index]
+
+
 def require_finite(values: Matrix, what: str, names: Names = None, rows: Any = None) -> None:
     """Name the first NaN or infinity. `rows` holds the user's number of each row."""
     if np.isfinite(values if isinstance(values, np.ndarray) else values.data).all():
@@ -108,6 +113,8 @@ class Rows:
     origin: Array | None = None  # subtracted from (y, X) as they are read
     count: Array | None = None  # in a sample: how many rows each row stands for
     start: int = 0
+    output_names: Names = None
+    tags: Array | None = None  # by which a loss that differs from row to row knows each row, even in a sample
 
     lazy = False
 
@@ -118,6 +125,11 @@ class Rows:
     @property
     def p(self) -> int:
         return self.X.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        """Only the layers above the engine take more than one."""
+        return 1 if self.lazy or self.y.ndim == 1 else self.y.shape[1]
 
     @cached_property
     def weight(self) -> float:
@@ -139,7 +151,7 @@ class Rows:
             elif shift.any():
                 X = X - shift
         first = index.start or 0 if isinstance(index, slice) else 0
-        return Block(X, y, None if self.w is None else self.w[index], self.start + first)
+        return Block(X, y, _taken(self.w, index), self.start + first, _taken(self.tags, index))
 
     def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> T:
         """One pass: `visit` each block, and `merge` the results in the order of the rows.
@@ -179,11 +191,11 @@ class Rows:
 
     def take(self, index: Array, count: Array | None = None) -> "Rows":
         """A copy of some rows, each standing for `count` rows."""
-        X, y, w, _ = self.block(index)
+        X, y, w, _, tags = self.block(index)
         if count is not None:
             w = count if w is None else w * count
             count = count if self.count is None else count * self.count[index]
-        return Rows(X, y, w, self.names, count=count)
+        return Rows(X, y, w, self.names, count=count, tags=tags)
 
     def present(self) -> "Rows":
         """The rows of positive weight."""
@@ -206,6 +218,11 @@ class Rows:
         """The same rows with other weights."""
         return replace(self, w=self.rowwise(weigh))
 
+    def with_responses(self, convert: Callable[[Array], Array]) -> "Rows":
+        """The same rows with convert(y) for y, and tagged with their old y."""
+        y = self.y.astype(float, copy=False)
+        return replace(self, y=convert(y), tags=y)
+
     def moved(self, origin: Array) -> "Rows":
         return replace(self, origin=origin)
 
@@ -219,4 +236,5 @@ def concatenate(parts: list[Rows]) -> Rows:
     """Samples of several blocks, as one."""
     stack = np.concatenate if isinstance(parts[0].X, np.ndarray) else sparse.vstack
     y, w, count = (np.concatenate([getattr(part, name) for part in parts]) for name in ("y", "w", "count"))
-    return Rows(stack([part.X for part in parts]), y, w, parts[0].names, count=count)
+    tags = None if parts[0].tags is None else np.concatenate([part.tags for part in parts])  # type: ignore[misc]
+    return Rows(stack([part.X for part in parts]), y, w, parts[0].names, count=count, tags=tags)

@@ -209,12 +209,12 @@ def _draw_block(block: Block, probe: Array, rate: float, count: Array | None) ->
     rng = np.random.default_rng([block.start, int(1e6 * min(rate, 1e6))])
     index = np.flatnonzero(rng.random(len(chance)) < chance)
     count = None if count is None else count[block.start :]
-    return Rows(block.X, block.y, block.w, count=count).take(index, 1 / chance[index])
+    return Rows(block.X, block.y, block.w, count=count, tags=block.tags).take(index, 1 / chance[index])
 
 
 def _offsets(sample: Rows) -> Array:
     """The medians of (y, X) where they dwarf the spread, else 0. A median is exact for a constant."""
-    X, y, _, _ = sample.whole
+    X, y = sample.whole.X, sample.whole.y
     step = max(1, len(y) // OFFSET_ROWS)
     X, y = X[::step], y[::step]
     # Only a column with few zeros can have such an offset.

@@ -30,15 +30,15 @@ def check(problem: Problem, theta: Array, tol: float) -> Certificate:
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
     best = solve(problem, Options()).candidate.solution
     verdicts = [certify(solution, tol) for solution in _evidence(best, theta, tol)]
-    return min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
+    verdict = min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
+    return replace(verdict, residuals=problem.in_users_terms(verdict.residuals))
 
 
 @np.errstate(all="ignore")
 def evaluate(problem: Problem, theta: Array) -> Fit:
     """The user's θ as a fit, with its residuals and objective but no claim that it minimises anything."""
-    loss = (
-        problem.terms.loss.at_scale(_median(problem, theta)) if problem.terms.loss.needs_scale else problem.terms.loss
-    )
+    loss = problem.declared.loss
+    loss = loss.at_scale(_median(problem, theta)) if loss.needs_scale else loss
     declared = replace(problem.declared, loss=loss, rules=())
     data = problem.survey
     regulariser = Regulariser.of(declared, data, has_loss=declared.row_loss is None, allow_curves=True)
@@ -47,7 +47,7 @@ def evaluate(problem: Problem, theta: Array) -> Fit:
         loss, declared.within_bounds(declared.row_loss), regulariser, theta, x, 0 * regulariser.program.b
     )
     unidentified = unidentified_in(data, regulariser, solution.duals)
-    fit = report(Candidate(solution, Effort(), unidentified), certify(solution, Options().tol), "estimate")
+    fit = report(problem, Candidate(solution, Effort(), unidentified), certify(solution, Options().tol), "estimate")
     objective = np.nan if fit.variables else fit.objective  # the user's own variables have no values here
     return replace(fit, objective=objective, violation=0.0, variables={})
 
@@ -74,14 +74,14 @@ def _listed(solution: Solution, answer: Array, tol: float) -> Iterator[RowDuals]
     """The duals of all rows: as they are, and moved to the nearest that are valid at the answer."""
     rows, given, theta = solution.regulariser.data.rows, solution.row_duals, solution.x[: solution.regulariser.d]
     loss = Loss.at(solution.row_loss, rows, theta)
-    of_loss = rows.rowwise(lambda block: loss.slopes(block.w, block.residuals(theta)))
+    of_loss = rows.rowwise(lambda block: loss.on(block).slopes(block.w, block.residuals(theta)))
     of_maximum, of_bounds = np.zeros(rows.n), np.zeros((len(solution.row_loss.bounds), rows.n))
     if len(given.rows):
         of_loss[given.rows], of_maximum[given.rows] = given.of_loss, given.of_maximum
         of_bounds[:, given.rows] = given.of_bounds
     yield RowDuals(np.arange(rows.n), of_loss, of_maximum, of_bounds)
     r = rows.rowwise(lambda block: block.residuals(answer))
-    near, loss = tol / 2 * np.median(np.abs(r)), Loss.at(solution.row_loss, rows, answer)
+    near, loss = tol / 2 * np.median(np.abs(r)), Loss.at(solution.row_loss.on(rows.tags), rows, answer)
     nearest = of_loss.clip(loss.slopes(rows.w, r - near), loss.slopes(rows.w, r + near))
     yield RowDuals(np.arange(rows.n), nearest, of_maximum, of_bounds)
 

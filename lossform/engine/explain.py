@@ -55,6 +55,8 @@ def explain_stall(declared: Declaration, options: Options, best: tuple[Candidate
     ]
     if declared.row_loss and declared.row_loss.curves and np.abs(declared.row_loss.far_slopes()).min() < np.sqrt(TINY):
         suspects.append(f"the loss {declared.loss!r}")
+    elif declared.row_loss is None and declared.has_exponential_loss:
+        suspects.append(f"the loss {declared.loss!r} (as a logistic loss does on separable data)")
     hint = (
         f" If {' or '.join(suspects)} can fall for ever, add a constraint or a penalty that stops it."
         if suspects

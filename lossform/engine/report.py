@@ -7,12 +7,13 @@ from scipy import sparse
 
 from lossform.certificate.optimality import Certificate
 from lossform.certificate.witness import Solution
+from lossform.engine.problem import Problem
 from lossform.reductions.candidate import Candidate
 from lossform.result import Fit
 
 
 @np.errstate(all="ignore")
-def report(candidate: Candidate, certificate: Certificate, status: str) -> Fit:
+def report(problem: Problem, candidate: Candidate, certificate: Certificate, status: str) -> Fit:
     """The fit's `seconds` are for the caller to fill in."""
     solution, effort = candidate.solution, candidate.effort
     regulariser, m = solution.regulariser, solution.regulariser.declared.m
@@ -27,12 +28,12 @@ def report(candidate: Candidate, certificate: Certificate, status: str) -> Fit:
         solver=effort.solver,
         iterations=effort.iterations + effort.polish_steps,
         seconds=0.0,
-        residuals=certificate.residuals,
+        residuals=problem.in_users_terms(certificate.residuals),
         duals=_duals(solution) if is_checked and regulariser.declared.rules else [],
         variables=regulariser.compiled.variables.values(solution.x) if regulariser.compiled else {},
         names=m.names,
         unidentified=m.labels(candidate.unidentified),
-        loss=solution.loss,
+        loss=solution.loss if problem.declared.loss.needs_scale else problem.terms.loss,
         effort=effort,
     )
 

@@ -24,6 +24,7 @@ MANY_COLUMNS = 2000  # above which one dense factorisation takes a good part of 
 FEW_ENTRIES = 10_000  # of X, up to which a cone for each row takes under a second
 SPARSE_ROWS = 200  # for each column, above which sparse data gains more from folding its rows
 
+ROWS = "rows: most are folded into sums, and a working set is solved exactly"
 logger = logging.getLogger("lossform")
 
 
@@ -42,12 +43,16 @@ def candidates(problem: Problem, options: Options, start: Start | None) -> Itera
     if is_wide and suits_row_space(terms, declared.m):
         effort = _begin("row space: one coefficient for each row, since the columns are many more")
         return row_space_candidates(terms, declared, problem.data.centred, options, effort)
+    if declared.row_loss is None and options.reduce:
+        tagged = problem.tagged()
+        if tagged and not _reason_for_one_program(tagged):
+            return _rows_then_direct(tagged, problem, options, start)
     if reason := _reason_for_one_program(problem):
         return _direct(problem, options, _begin(f"direct: one program of all rows, since {reason}"), start)
     if not options.reduce or (is_small(rows) and not rows.lazy):
         effort = _begin(f"direct: all rows at once, since {'they are few' if options.reduce else 'reduce=False'}")
     else:
-        effort = _begin("rows: most are folded into sums, and a working set is solved exactly")
+        effort = _begin(ROWS)
     return dense_candidates(declared, problem.survey, options, effort, start)
 
 
@@ -72,6 +77,15 @@ def _has_many_constraints(declared: Declaration) -> bool:
     return count > max(WIDE, 4 * declared.m.p, declared.m.n / 10)
 
 
+def _rows_then_direct(tagged: Problem, problem: Problem, options: Options, start: Start | None) -> Iterator[Candidate]:
+    """Only the direct route can reach the edge of a loss's domain, or prove such a loss unbounded."""
+    yield from dense_candidates(tagged.declared, tagged.survey, options, _begin(ROWS), start)
+    if not (options.expired or problem.declared.has_exponential_loss):
+        yield from _direct(
+            problem, options, _begin("direct: one program of all rows, since folding them failed"), start
+        )
+
+
 def _direct(problem: Problem, options: Options, effort: Effort, start: Start | None) -> Iterator[Candidate]:
     """Diagonal scaling cannot cope with columns that are nearly dependent, so whitening follows where it can."""
     rows, declared, last = problem.rows, problem.declared, None
@@ -88,6 +102,8 @@ def _direct(problem: Problem, options: Options, effort: Effort, start: Start | N
     if (effort.passes and rows.p > MANY_COLUMNS) or options.expired:
         return
     if last is not None and last.solution.regulariser.smooth:  # whitening would need a cone for each of its rows
+        if declared.has_exponential_loss and not (last.is_finished and needs_whitening):
+            return  # in cones, a point far along a loss that only falls would pass for its minimum
         if not last.is_finished:  # an empty domain raises here
             domain, plain = declared.constraints_alone(), Options(deadline=options.deadline)
             next(dense_candidates(domain, problem.survey, plain, Effort()), None)

@@ -47,10 +47,12 @@ def solve(problem: Problem, options: Options, start: Start | None = None) -> Out
 
     if found and (status := _status(*found, options)):
         route.logger.info("%s, with gap %.1e and violation %.1e", status, found[1].gap, found[1].violation)
-        return Outcome(report(*found, status), found[0])
+        return Outcome(report(problem, *found, status), found[0])
     if not options.expired and _constraints_conflict(problem, options):
         raise _infeasible(problem, options)
-    raise NotConverged(explain_stall(problem.declared, options, found), found and report(*found, "not_converged"))
+    raise NotConverged(
+        explain_stall(problem.declared, options, found), found and report(problem, *found, "not_converged")
+    )
 
 
 def _status(candidate: Candidate, certificate: Certificate, options: Options) -> str | None:

@@ -121,22 +121,26 @@ def intervals(
     problem.declared.require_alike("Intervals treat rows as a random sample")
     with own_threads(problem.rows.p), np.errstate(all="ignore"):
         fit, sample = engine.fit(problem), Sample.of(problem.survey, counts, member)
-        declared = replace(problem.declared, loss=fit.loss)
+        declared = replace(problem.declared, loss=fit.loss) if problem.terms.loss.needs_scale else problem.declared
+        r = fit.residuals if problem.given is None else problem.rows.whole.residuals(fit.theta)
         theta, binding, rowwise = fit.theta, _binding(problem, fit), declared.rowwise
         structure = declared.within_bounds(rowwise.as_curve() if rowwise else declared.row_loss)
         if sample.size < sample.rank + 1:
             raise InputError(
                 f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
             )
-        if _rests_on_extremes(structure, sample, fit.residuals) or any(rule.bounds for rule in binding):
+        if _rests_on_extremes(structure, sample, r) or any(rule.bounds for rule in binding):
             nothing = Spread(theta, np.zeros((1, len(theta))), np.ones(len(theta)))
             return Intervals(fit, nothing, level, "none", {EXTREMES: np.eye(len(theta))})
 
         rests_on, fragile = sample.support()
         freedom = np.clip(rests_on - 1, 1, sample.size - sample.rank)
         is_plain = not (problem.declared.costs or binding or member is not None or method == "bootstrap")
-        is_plain = is_plain and not (rowwise and rowwise.has_kink_at(fit.residuals))  # each row has its own kinks
-        spread, used = sandwich(sample, structure, theta, fit.residuals, freedom) if is_plain else None, "sandwich"
+        is_plain = is_plain and not (rowwise and rowwise.has_kink_at(r))  # each row has its own kinks
+        spread, used = (
+            sandwich(sample, structure, theta, r, freedom, bool(rowwise and rowwise.is_smooth)) if is_plain else None,
+            "sandwich",
+        )
         if spread is None and method == "sandwich":
             raise InputError(
                 "Sandwich errors are not valid with a penalty, a binding constraint, clusters, or few rows on one "

@@ -11,9 +11,9 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
 from lossform.data.rows import Rows
-from lossform.engine import solve as engine
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
+from lossform.families import single
 from lossform.model import Model, read_options, require_model, timed
 from lossform.progress import progress
 from lossform.result import Fit, column_labels
@@ -46,7 +46,11 @@ class Fits(Table):
             while name in columns:
                 name = f"coef {name}"
             columns[name] = values
-        unfinished = [f"Row {i} has status {fit.status}." for i, fit in enumerate(fits) if fit.status != "optimal"]
+        unfinished = [
+            f"Row {i} has status {fit.status}."
+            for i, fit in enumerate(fits)
+            if fit.status not in ("optimal", "stationary")
+        ]
         super().__init__(columns, notes=[*notes, *unfinished])
 
     def predict(self, X: Any) -> Array:
@@ -70,10 +74,11 @@ def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Ite
     for terms in sequence:
         started = perf_counter()
         problem = problem.with_terms(terms) if problem else Problem.of(terms, rows)
-        outcome = engine.solve(problem, read_options(**how), start)
-        thetas.append(outcome.fit.theta)
-        start = outcome.start._replace(theta=_next_guess(thetas))
-        yield timed(outcome.fit, started)
+        # A loss that is not convex starts afresh, or its fit would depend on the order.
+        fit, start = single.solve(problem, read_options(**how), start if terms.loss.is_convex else None)
+        thetas.append(fit.theta)
+        start = start._replace(theta=_next_guess(thetas))
+        yield timed(fit, started)
 
 
 def _next_guess(thetas: list[Array]) -> Array:

@@ -2,7 +2,8 @@
 
     H = Σ wᵢ·κᵢ·zᵢzᵢᵀ,   κᵢ = (ψ(rᵢ + bᵢ) − ψ(rᵢ − bᵢ)) / 2bᵢ,   J = Σ wᵢ²·ψ(rᵢ)²·zᵢzᵢᵀ / (1 − leverageᵢ).
 
-For least squares κ = 1, and this is HC2. At a kink, κ is a kernel estimate of the residuals' density. Each row's
+For a smooth loss of (y, f), κ is its second derivative. For least squares κ = 1, and this is HC2.
+ At a kink, κ is a kernel estimate of the residuals' density. Each row's
 bandwidth bᵢ follows the standard error of its own fitted value, as in Brown and Wang's induced smoothing, so a noisy
 group gets a wide one. That error depends on H in turn, so the two are iterated.
 """
@@ -21,7 +22,9 @@ ON_KINK = 1e-9  # relative to the residuals' scale
 ROWS_EACH_SIDE = 10  # of a kink, for each coefficient; with fewer, the bootstrap covers better
 
 
-def sandwich(sample: Sample, structure: RowLoss, theta: Array, r: Array, freedom: Array) -> Spread | None:
+def sandwich(
+    sample: Sample, structure: RowLoss, theta: Array, r: Array, freedom: Array, is_smooth: bool
+) -> Spread | None:
     """None where ties or too few rows leave the density at a kink unknown."""
     w, identity = sample.weights, np.eye(sample.rank)
     r = np.where(w > 0, r, 0.0)
@@ -31,11 +34,17 @@ def sandwich(sample: Sample, structure: RowLoss, theta: Array, r: Array, freedom
 
     slope = structure.slopes
     # For a row on a kink, |ψ(r−)·ψ(r+)| is the variance of its slope.
-    squares = np.abs(slope(r - ON_KINK * scale) * slope(r + ON_KINK * scale))
-    hat = sample.each * sample.squared_norms(identity)
-    J_root = _root(sample.gram(w * sample.each * squares / np.maximum(1 - hat, FLOOR)))
-    if structure.is_quadratic:
-        return Spread(theta, J_root.T @ sample.to_theta.T / sum(1 / plq.smoothing for plq in structure.plqs), freedom)
+    squares = np.where(w > 0, np.abs(slope(r - ON_KINK * scale) * slope(r + ON_KINK * scale)), 0.0)
+
+    def root_of_J(hat: Array) -> Array:
+        return _root(sample.gram(w * sample.each * squares / np.maximum(1 - hat, FLOOR)))
+
+    if is_smooth or structure.is_quadratic:
+        kappa = np.where(w > 0, structure.curvatures(r, 0.0), 0.0)
+        inverse = np.linalg.pinv(sample.gram(w * kappa), hermitian=True)
+        root = inverse @ root_of_J(sample.each * kappa * sample.squared_norms(_root(inverse)))
+        return Spread(theta, root.T @ sample.to_theta.T, freedom)
+    J_root = root_of_J(sample.each * sample.squared_norms(identity))
 
     rests_on = 1 / (sample.squared_norms(_root(sample.gram(w * sample.each))) + 1e-300)
     bandwidth, variances = np.full(len(r), scale), np.zeros(sample.rank)

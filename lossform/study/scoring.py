@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from lossform.data.arrays import Array
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
-from lossform.terms.losses import Loss
-from lossform.terms.row_loss import RowLoss
-from lossform.terms.rowwise import Rowwise
+from lossform.terms.losses import Loss, ResponseLoss
+from lossform.terms.nonconvex import reweighting
+from lossform.terms.responses import GivenResponses
+from lossform.terms.row_loss import Jet, RowLoss
 from lossform.terms.trees import scalar
 
 KEPT_SHARE = 0.8  # of the rows in the robust score, so that it resists as many outliers as Huber's loss does
@@ -24,14 +26,10 @@ PROBE_SIZES = np.geomspace(1e-4, 10, 41)  # losses are compared at residuals of 
 
 
 class Score(NamedTuple):
-    """An error of held-out residuals and their weights; lower is better."""
+    """An error of held-out rows, from their numbers, residuals and weights; lower is better."""
 
     name: str
-    error: Callable[..., float]
-    needs_rows: bool = False  # whether it first takes their numbers
-
-    def of(self, rows: Array, r: Array, w: Array) -> float:
-        return self.error(rows, r, w) if self.needs_rows else self.error(r, w)
+    of: Callable[[Array, Array, Array], float]
 
     @property
     def note(self) -> str:
@@ -41,47 +39,40 @@ class Score(NamedTuple):
 def choose_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
     """The user's score; else the loss that the models share; else, if all aim at the centre, a robust error."""
     if given is not None:
-        return Score("the given score", _checked(given))
-    losses = [model.terms.loss for model in models]
-    spread = float(np.median(np.abs(rows.whole.y - np.median(rows.whole.y)))) or 1.0
-    structures = [loss.at_scale(spread).structure(rows.n) or RowLoss() for loss in losses]
-    knots = [abs(point) for structure in structures for point in structure.breaks if point]
+        score = _checked(given)
+        return Score("the given score", lambda rows, r, w: score(r, w))
+    losses, y = [model.terms.loss for model in models], rows.whole.y
+    spread = float(np.median(np.abs(y - np.median(y)))) or 1.0
+    distinct = {id(loss): loss for loss in losses}.values()
+    forms = [_form(loss, y, spread) for loss in distinct]
+    knots = [abs(point) for form in forms for point in form.breaks if point]
     sizes = np.concatenate([spread * PROBE_SIZES, np.outer(knots, [0.9, 1.1]).ravel()])
-    profiles = [_profile(structure, sizes) for structure in structures]
+    if any(form.by_tags for form in forms):  # each row is compared at a few of them
+        sizes = np.random.default_rng(0).choice(sizes, (ROW_PROBES, rows.n))
+    profiles = [_profile(form, sizes) for form in forms]
     is_open = any(loss.needs_scale for loss in losses)  # Huber() is another loss at each fit
-    shared = Score(f"the loss {losses[0]!r}", partial(_mean_loss, losses[0], structures[0].is_sum))
-    if not is_open and all(_agree(profile, profiles[0]) for profile in profiles):
+    shared = Score(f"the loss {losses[0]!r}", partial(_mean_loss, losses[0], forms[0], rows.n))
+    if not is_open and all(_agree(profile.whole, profiles[0].whole) for profile in profiles):
         return shared
-    if all(_is_symmetric(structure, sizes) for structure in structures):
-        return Score(ROBUST, trimmed_error)
-    if all(_agree(_normalised(profile), _normalised(profiles[0])) for profile in profiles):  # multiples of one loss
+    if all(_agree(profile.right, -profile.left) for profile in profiles):
+        return Score(ROBUST, lambda rows, r, w: trimmed_error(r, w))
+    if all(_agree(_normalised(profile.whole), _normalised(profiles[0].whole)) for profile in profiles):  # multiples
         return shared
     raise _different_targets(losses)
 
 
-def choose_rowwise_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
-    """The same choice, where rows have constants of their own. Each row's slopes are compared."""
-    if given is not None:
-        return Score("the given score", _checked(given))
-    losses = [model.terms.loss for model in models]
-    spread = float(np.median(np.abs(rows.whole.y - np.median(rows.whole.y)))) or 1.0
-    forms = [form for loss in losses if (form := loss.at_scale(spread).rowwise(rows.n))]
-    if len(forms) < len(losses):
-        raise _different_targets(losses)
-    probes = spread * np.random.default_rng(0).choice(PROBE_SIZES, (ROW_PROBES, rows.n))
-    profiles = [np.nan_to_num([[form.jet(r).slope for r in side] for side in (probes, -probes)]) for form in forms]
-    if all(_agree(_normalised(profile), _normalised(profiles[0])) for profile in profiles):
-        return Score(f"the loss {losses[0]!r}", partial(_mean_rowwise, forms[0], rows.n), needs_rows=True)
-    if all(_agree(right, -left) for right, left in profiles):
-        return Score(ROBUST, trimmed_error)
-    raise _different_targets(losses)
-
-
-def _mean_rowwise(form: Rowwise, n: int, rows: Array, r: Array, w: Array) -> float:
-    """A residual outside the loss's domain counts as infinite."""
-    residuals = np.zeros(n)
-    residuals[rows] = r
-    return float(np.average(np.nan_to_num(form.jet(residuals).value[rows], nan=np.inf, posinf=np.inf), weights=w))
+def _form(loss: Loss, y: Array, spread: float) -> RowLoss:
+    """Of y − prediction. One that differs from row to row takes the residuals of all rows."""
+    loss = loss.at_scale(spread)
+    if not loss.is_convex:
+        scheme = reweighting(loss, spread)
+        return RowLoss(curves=((1.0, lambda r: Jet(scheme.values(r), scheme.slopes(r), 0.0)),))
+    loss = GivenResponses.at(loss, y, y) if isinstance(loss, ResponseLoss) else loss
+    if (form := loss.structure(len(y))) is not None:
+        return form
+    rowwise = loss.rowwise(len(y))
+    assert rowwise is not None
+    return replace(rowwise.as_curve(), by_tags=lambda tags: rowwise.as_curve())
 
 
 def _different_targets(losses: list[Loss]) -> InputError:
@@ -102,29 +93,42 @@ def trimmed_error(r: Array, w: Array) -> float:
     return float(shares @ sizes[order] / KEPT_SHARE)
 
 
-def _mean_loss(loss: Loss, is_sum: bool, r: Array, w: Array) -> float:
-    residuals = cp.Variable(len(r))
-    residuals.save_value(r)
-    total = scalar(loss.total(residuals, None if (w == 1).all() else w).value)
-    return total / w.sum() if is_sum else total
+@np.errstate(all="ignore")
+def _mean_loss(loss: Loss, form: RowLoss, n: int, rows: Array, r: Array, w: Array) -> float:
+    """A residual outside the loss's domain counts as infinite."""
+    if form.by_tags:
+        residuals = np.zeros(n)
+        residuals[rows] = r
+        values = form.values(residuals)[rows]
+        return float(np.average(np.nan_to_num(values, nan=np.inf, posinf=np.inf), weights=w))
+    if form.is_sum:
+        return float(np.average(form.values(r), weights=w)) + form.offset / w.sum()
+    variable = cp.Variable(len(r))
+    variable.save_value(r)
+    return scalar(loss.total(variable, None if (w == 1).all() else w).value)
+
+
+class Profile(NamedTuple):
+    """Numbers that two losses share only if they are the same function, up to a constant."""
+
+    left: Array  # its slopes
+    right: Array
+    maxima: Array
+
+    @property
+    def whole(self) -> Array:
+        return np.concatenate(self)
 
 
 @np.errstate(all="ignore")
-def _profile(structure: RowLoss, sizes: Array) -> Array:
-    """Numbers that two losses share only if they are the same function, up to a constant."""
-    slopes = structure.slopes(np.append(-sizes, sizes))
-    smooth_maxima = sum(factor * np.tanh(sizes / t) for factor, t in structure.smooth_maxima) + 0 * sizes
-    return np.nan_to_num(np.concatenate([slopes, smooth_maxima, [structure.maximum]]))
+def _profile(form: RowLoss, sizes: Array) -> Profile:
+    left, right = (np.ravel([form.slopes(side * line) for line in np.atleast_2d(sizes)]) for side in (-1, 1))
+    smooth_maxima = sum(factor * np.tanh(sizes / t) for factor, t in form.smooth_maxima) + 0 * sizes
+    return Profile(*map(np.nan_to_num, (left, right, np.append(smooth_maxima, form.maximum))))
 
 
 def _normalised(profile: Array) -> Array:
     return profile / (np.abs(profile).max() or 1.0)
-
-
-@np.errstate(all="ignore")
-def _is_symmetric(structure: RowLoss, sizes: Array) -> bool:
-    right, left = (structure.slopes(r) for r in (sizes, -sizes))
-    return _agree(right, -left)
 
 
 def _agree(a: Array, b: Array) -> bool:

@@ -16,7 +16,7 @@ from lossform.model import Model
 from lossform.progress import progress
 from lossform.result import Fit
 from lossform.study.paths import follow, read_models
-from lossform.study.scoring import Score, choose_rowwise_score, choose_score
+from lossform.study.scoring import Score, choose_score
 from lossform.table import Table
 
 
@@ -78,10 +78,8 @@ def held_out_errors(
     declarations = [model.on(rows).declared for model in models]
     for declared in declarations:
         declared.require_alike("Cross-validation fits subsets of the rows")
-    has_constants = any(declared.row_loss is None for declared in declarations)
-    score = (
-        choose_rowwise_score(given_score, models, rows) if has_constants else choose_score(given_score, models, rows)
-    )
+    has_constants = any(declared.rowwise for declared in declarations)
+    score = choose_score(given_score, models, rows)
     errors = np.empty((len(models), len(folds)))
     with progress(None, "folds", errors.size) as bar:
         for j, (train, test) in enumerate(folds):

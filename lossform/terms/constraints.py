@@ -54,6 +54,7 @@ def _check_ends(name: str, lower: Any, upper: Any) -> None:
 
 
 def _between(x: Any, lower: Array | None, upper: Array | None) -> list[cp.Constraint]:
+    lower, upper = (end if end is None or x.ndim == 1 else np.tile(end[:, None], x.shape[1]) for end in (lower, upper))
     return ([] if lower is None else [x >= lower]) + ([] if upper is None else [x <= upper])
 
 
@@ -91,7 +92,7 @@ class Simplex(Constraint):
     """coef ≥ 0 and Σ coef = 1."""
 
     def __call__(self, m: Symbols) -> list[cp.Constraint]:
-        return [m.coef >= 0, cp.sum(m.coef) == 1]
+        return [m.coef >= 0, cp.sum(m.coef, axis=0) == 1]
 
     def limits(self, m: Symbols) -> list[Limit]:
         total = m.rows_of(np.ones((1, m.p)))

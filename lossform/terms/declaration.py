@@ -19,7 +19,7 @@ from lossform.terms.row_loss import ResidualBound, RowLoss
 from lossform.terms.rowwise import Rowwise
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe
-from lossform.terms.trees import calling, declare, nodes, substitute, text, uses, vetted
+from lossform.terms.trees import calling, declare, kind_of, nodes, substitute, text, uses, vetted
 
 
 class Terms(NamedTuple):
@@ -102,6 +102,17 @@ class Declaration:
         rules = [rule for rule in self.rules if not isinstance(rule.form, Limit) and not rule.bounds]
         return costs + [(f"the constraint {rule.what}", rule.form) for rule in rules]
 
+    def with_residuals_moved(self, shift: Array) -> "Declaration":
+        """With m.residuals + shift wherever a penalty or a constraint has m.residuals."""
+        r = self.m.residuals
+
+        def moved(term: Any) -> Any:
+            return term._replace(form=substitute(term.form, {r.id: r + shift}))
+
+        costs = (cost if isinstance(cost.form, Program) else moved(cost) for cost in self.costs)
+        rules = (rule if isinstance(rule.form, Limit) else moved(rule)._replace(bounds=None) for rule in self.rules)
+        return replace(self, costs=tuple(costs), rules=tuple(rules))
+
     def without_bounds(self, weights: Array | None) -> "Declaration":
         """With the bounds on the residuals as constraints like any other."""
         rules = (
@@ -126,11 +137,18 @@ class Declaration:
     @cached_property
     def rowwise(self) -> Rowwise | None:
         """The loss, if it lacks a fast form only because of its rows' own constants or its domain."""
-        return self.loss.rowwise(self.m.n) if self.row_loss is None else None
+        return self.loss.rowwise(self.m.n) if self.row_loss is None and self.loss.is_convex else None
+
+    @property
+    def has_exponential_loss(self) -> bool:
+        """Such a loss may fall for ever towards a limit, as the logistic loss does on separable data."""
+        if self.loss.is_built_in:
+            return False
+        return any(kind_of(node) in ("exp", "logistic") for node in nodes(self.loss.total(self.m.residuals, None)))
 
     def coupling_term(self, allow_constants: bool = False) -> str | None:
         """The first term that tells rows apart, if any."""
-        if self.row_loss is None and not (allow_constants and self.rowwise):
+        if self.loss.is_convex and self.row_loss is None and not (allow_constants and self.rowwise):
             return f"the loss {self.loss!r}"
         return next((what for what, tree in self.trees if uses(tree, self.m.residuals)), None)
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from scipy.special import expit
 
 from lossform.data.arrays import TINY, Array, dense
-from lossform.terms.row_loss import Jet
+from lossform.terms.row_loss import Jet, of_rows
 from lossform.terms.trees import kind_of, scalar
 
 Marks = list[Any] | None  # if a list, each atom appends which of its branches each residual takes
@@ -29,6 +28,33 @@ class Formula(NamedTuple):
             return self.rule(r)
         return self.rule(marks, *(arg(r, marks) for arg in self.args))
 
+    @property
+    def is_smooth(self) -> bool:
+        """Whether none of its atoms has a kink."""
+        return self.rule not in (_abs, _maximum, _minimum, _norm) and all(arg.is_smooth for arg in self.args)
+
+    def times(self, factor: Any) -> "Formula":
+        if np.ndim(factor) == 0 and factor == 1:
+            return self
+        return Formula(_multiply, (Formula(Constant(factor), (), 0), self), self.degree)
+
+    @staticmethod
+    def sum(terms: list["Formula"]) -> "Formula":
+        return Formula(_add, tuple(terms), max(term.degree for term in terms))
+
+    def take(self, index: Any) -> "Formula":
+        """For some of the entries, each with its own constants."""
+        if isinstance(self.rule, Constant):
+            return self._replace(rule=Constant(of_rows(self.rule.value, index)))
+        return self._replace(args=tuple(arg.take(index) for arg in self.args))
+
+
+class Constant(NamedTuple):
+    value: Any
+
+    def __call__(self, r: Array) -> Jet:
+        return Jet(self.value, 0.0, 0.0)
+
 
 class Unreadable(Exception):
     """The expression is not one function, finite everywhere, applied to each residual."""
@@ -42,10 +68,10 @@ def formula(node: Any, r: Any, edge: Callable[[Formula], float] | None = None) -
     if node.is_constant():
         values = np.asarray(dense(node.value), dtype=float)
         if values.min() == values.max():
-            return Formula(partial(_constant, float(values.flat[0])), (), 0)
+            return Formula(Constant(float(values.flat[0])), (), 0)
         if edge is None or values.shape != r.shape:
             raise Unreadable
-        return Formula(partial(_constant, values.ravel()), (), 0)
+        return Formula(Constant(values.ravel()), (), 0)
     kind, children = kind_of(node), node.args
     if node.shape != r.shape or not children:
         raise Unreadable
@@ -57,6 +83,10 @@ def formula(node: Any, r: Any, edge: Callable[[Formula], float] | None = None) -
         return formula(_relative_entropy(kind, *children), r, edge)
     args = tuple(formula(child, r, edge) for child in children)
     degree, p = max(arg.degree for arg in args), scalar(node.p.value) if kind == "Power" else np.nan
+    if kind == "multiply" and args[0].degree and args[1].degree:
+        return Formula(_product, args, args[0].degree + args[1].degree)
+    if kind == "DivExpression" and args[1].degree:
+        return Formula(_product, (args[0], Formula(_reciprocal, args[1:], np.inf)), np.inf)
     if kind == "multiply" and args[0].degree:
         args = args[::-1]
     if p >= 1:
@@ -103,10 +133,6 @@ def _identity(r: Array) -> Jet:
     return Jet(r, 1.0, 0.0)
 
 
-def _constant(value: Any, r: Array) -> Jet:
-    return Jet(value, 0.0, 0.0)
-
-
 def _chain(x: Jet, value: Any, slope: Any, curvature: Any) -> Jet:
     """The jet of f∘x, from f, f′ and f″ at x."""
     second = curvature * x.slope**2
@@ -133,6 +159,16 @@ def _multiply(marks: Marks, k: Jet, x: Jet) -> Jet:
 
 def _divide(marks: Marks, x: Jet, k: Jet) -> Jet:
     return Jet(x.value / k.value, x.slope / k.value, x.curvature / k.value)
+
+
+def _product(marks: Marks, a: Jet, b: Jet) -> Jet:
+    curvature = a.curvature * b.value + 2 * a.slope * b.slope + a.value * b.curvature
+    return Jet(a.value * b.value, a.slope * b.value + a.value * b.slope, curvature)
+
+
+def _reciprocal(marks: Marks, x: Jet) -> Jet:
+    value = 1 / x.value
+    return _chain(x, value, -(value**2), 2 * value**3)
 
 
 def _abs(marks: Marks, x: Jet) -> Jet:
@@ -175,8 +211,10 @@ def _exp(marks: Marks, x: Jet) -> Jet:
 
 
 def _logistic(marks: Marks, x: Jet) -> Jet:
-    slope = expit(np.maximum(x.value, LEAST_EXPONENT))
-    return _chain(x, np.maximum(x.value, 0) + np.log1p(np.exp(-np.abs(x.value))), slope, slope * (1 - slope))
+    odds = np.exp(np.maximum(-np.abs(x.value), LEAST_EXPONENT))  # of the less likely side
+    likelier = 1 / (1 + odds)
+    rarer = odds * likelier
+    return _chain(x, np.maximum(x.value, 0) + np.log1p(odds), np.where(x.value > 0, likelier, rarer), rarer * likelier)
 
 
 def _log_sum_exp(marks: Marks, *terms: Jet) -> Jet:
@@ -210,7 +248,9 @@ def _root(p: float, x: Array) -> Jet:
 
 def _of_positive(function: Callable[[Array], Jet], edge: float, marks: Marks, x: Jet) -> Jet:
     """Below a positive edge, the function's Taylor parabola at that edge."""
-    inside = np.where(x.value > edge, x.value, edge or np.nan)
+    if not edge:
+        return _chain(x, *function(np.where(x.value > 0, x.value, np.nan)))
+    inside = np.maximum(x.value, edge)
     (value, slope, curvature), beyond = function(inside), x.value - inside
     return _chain(x, value + beyond * (slope + beyond * curvature / 2), slope + beyond * curvature, curvature)
 

@@ -1,6 +1,9 @@
 """Losses of the residual r = y − prediction. Each one's CVXPY expression is its definition."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
 import cvxpy as cp
@@ -8,11 +11,12 @@ import numpy as np
 
 from lossform.data.arrays import Array
 from lossform.errors import InputError
-from lossform.terms.reading import read_loss, weighted_total
+from lossform.terms.reading import loss_parts, read_loss, weighted_total
 from lossform.terms.row_loss import PLQ, Jet, RowLoss, SmoothMaximum
 from lossform.terms.rowwise import Rowwise
-from lossform.terms.term import Own, Sum, Term, keep_number, require_function
-from lossform.terms.trees import declare
+from lossform.terms.term import Own, Sum, Term, keep_number, require_function, required_arguments
+from lossform.terms.trees import declare, reapplied
+from lossform.terms.varying import read_varying, take, typical
 
 NORMAL_MAD = 0.67449  # median|r| / σ for normal errors
 
@@ -20,21 +24,38 @@ NORMAL_MAD = 0.67449  # median|r| / σ for normal errors
 class Loss(Term):
     """The base of all losses. A subclass defines `__call__`; `structure` is optional, and saves reading it."""
 
-    fast_forms = ("structure", "total")
+    fast_forms: tuple[str, ...] = ("structure", "total")
+    is_convex = True
 
     def structure(self, n: int) -> RowLoss | None:
         """The fast form for n rows, or None if the loss does not treat every row alike."""
         r = cp.Variable(n, name="r")
-        return read_loss(declare(self, r, f"The loss {self!r}"), r)
+        return read_loss(self.declared(r), r)
+
+    def declared(self, r: cp.Variable) -> cp.Expression:
+        """Its expression, checked."""
+        if not self.is_convex:
+            raise InputError(
+                f"This needs a convex loss, and {self!r} is not one. Use lf.fit, or a loss such as Huber()."
+            )
+        return declare(self, r, f"The loss {self!r}")
+
+    def varying(self, n: int) -> "WithForm | None":
+        """With a fast form in which each of n rows, tagged with its number, has constants of its own."""
+        r = cp.Variable(n, name="r")
+        if (form := read_varying(expression := self.declared(r), r)) is None:
+            return None
+        by_row = added([k * part for k, _, part in loss_parts(expression, r)])
+        return WithForm(self, typical(form, partial(take, form)), lambda tags, new: reapplied(by_row, r, new, tags))
 
     def rowwise(self, n: int) -> Rowwise | None:
         """The loss of each of n rows, if it is a sum over them; their constants may differ."""
         r = cp.Variable(n, name="r")
-        return Rowwise.read(declare(self, r, f"The loss {self!r}"), r)
+        return Rowwise.read(self.declared(r), r)
 
     def total(self, r: cp.Variable, weights: Array | None) -> cp.Expression:
         """The weighted sum over rows."""
-        return weighted_total(declare(self, r, f"The loss {self!r}"), r, weights, repr(self))
+        return weighted_total(self.declared(r), r, weights, repr(self))
 
     @property
     def needs_scale(self) -> bool:
@@ -52,24 +73,65 @@ class Loss(Term):
         if value is None:
             return NoLoss()
         require_function(value, "loss", "one such as lf.Huber(), or a function such as lambda r: cp.abs(r)")
-        return OwnLoss(value)
+        return ResponseLoss(((1.0, OfResponses(value)),)) if required_arguments(value) == 2 else OwnLoss(value)
 
     @classmethod
     def summing(cls, parts: tuple[tuple[float, Any], ...]) -> "Loss":
         if len(parts) > 1 and any(term.needs_scale for _, term in parts):
-            raise InputError("Huber() cannot find its own delta in a sum of losses. Give it: Huber(delta).")
-        return LossSum(parts)
+            raise InputError(
+                "A loss cannot find its own scale in a sum of losses. Give it, as in Huber(delta) or Tukey(c)."
+            )
+        has_responses = any(isinstance(term, OfResponses) for _, term in parts)
+        if has_responses and not all(term.is_convex and not term.needs_scale for _, term in parts):
+            raise InputError("A loss of (y, f) can only be added to convex losses of a given scale. Drop the others.")
+        return ResponseLoss(parts) if has_responses else LossSum(parts)
 
 
 class OwnLoss(Own, Loss):
     pass
 
 
+class OfResponses(Own, Loss):
+    """The user's function of (y, f)."""
+
+
+@dataclass(frozen=True, repr=False)
+class ResponseLoss(Sum, Loss):
+    """A sum of losses of which some take (y, f). It becomes a loss of r once it is given the responses."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WithForm(Loss):
+    """A loss with a fast form that `structure` could not read: one that differs from row to row, for example."""
+
+    source: Loss
+    form: RowLoss
+    expression_of: Callable[[Any, cp.Variable], Any]  # for the rows with these tags, if any, and their residuals
+    wraps_own = True
+
+    def __repr__(self) -> str:
+        return repr(self.source)
+
+    def __call__(self, r: Any) -> Any:
+        return self.source(r)
+
+    def structure(self, n: int) -> RowLoss:
+        return self.form
+
+
+def added(values: list[Any]) -> Any:
+    """Entry by entry if their shapes agree, and else as totals."""
+    alike = len({value.shape for value in values}) == 1
+    return reduce(add, (value if alike else cp.sum(value) for value in values))
+
+
 class LossSum(Sum, Loss):
     def __call__(self, r: Any) -> Any:
-        values = [k * term(r) for k, term in self.terms]
-        alike = len({value.shape for value in values}) == 1
-        return sum(value if alike else cp.sum(value) for value in values)
+        return added([k * term(r) for k, term in self.terms])
+
+    @property
+    def is_convex(self) -> bool:  # type: ignore[override]
+        return all(term.is_convex for _, term in self.terms)
 
     def structure(self, n: int) -> RowLoss | None:
         total = RowLoss()

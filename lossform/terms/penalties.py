@@ -174,7 +174,7 @@ class GroupLasso(_OneAlpha):
         return [np.array(group) for group in by_label.values()]
 
     def __call__(self, m: Symbols) -> Any:
-        return self._alpha * sum((cp.norm2(m.coef[group]) for group in self._members(m)), cp.Constant(0.0))
+        return self._alpha * sum((cp.pnorm(m.coef[group], 2) for group in self._members(m)), cp.Constant(0.0))
 
     def program(self, m: Symbols) -> Program:
         """α·Σ t_g with ‖coef_g‖ ≤ t_g."""

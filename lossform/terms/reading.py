@@ -1,7 +1,7 @@
 """Reading the structure of a user's loss or residual constraint from its expression tree."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
@@ -104,7 +104,7 @@ def read_loss(expression: Any, r: cp.Variable) -> RowLoss | None:
     try:
         for k, how, part in loss_parts(expression, r):
             if how == "sum":
-                total += _row_structure(formula(k * part, r))
+                total += row_structure(formula(k * part, r))
             elif how == "max" and (maximum := _multiple_of_abs(part, r)):
                 total += RowLoss(maximum=k * maximum)
             elif how == "constant":
@@ -147,7 +147,7 @@ def _multiple_of_abs(part: Any, r: cp.Variable) -> float:
     if kind_of(part) == "abs" and part.args[0] is r:
         return 1.0
     try:
-        structure = _row_structure(formula(part, r))
+        structure = row_structure(formula(part, r))
     except Unreadable:
         return 0.0
     k = structure.plqs[0].hi if structure.plqs else 0.0
@@ -196,15 +196,26 @@ def _switches(f: Formula, signed: bool = False) -> tuple[Array, Array]:
     return left[np.append(True, apart)], right[np.append(apart, True)]
 
 
-def _row_structure(f: Formula) -> RowLoss:
+class Knots(NamedTuple):
+    """Where some atom of a function changes branch, and 0."""
+
+    at: Array
+    left: Array  # the floats just beside each
+    right: Array
+    kinks: list[PLQ]  # for each jump up in the slope; the one at 0, if any, comes last
+    has_kink_at_zero: bool
+
+
+def knots_of(f: Formula) -> Knots:
     left, right = _switches(f)
     zero = int(np.searchsorted(left, 0.0)) - 1
     knots = np.where(np.arange(len(left)) < zero, right, left)
     knots[zero] = 0.0
     below, above = _evaluate(f, left).slope, _evaluate(f, right).slope
+
     # A jump in the slope is a kink unless the curvature nearby explains it.
     radius = np.where(knots == 0, TINY**0.5, NEARBY * np.abs(knots))
-    nearby = _evaluate(f, right + radius).slope - _evaluate(f, left - radius).slope
+    nearby = np.abs(_evaluate(f, right + radius).slope - _evaluate(f, left - radius).slope)
     jumps = np.where(above - below > KINK_SHARE * nearby + SLOPE_ROUNDING * np.abs(above), above - below, 0.0)
     kinks = [
         PLQ(0.0, jump, knot) if knot > 0 else PLQ(-jump, 0.0, knot)
@@ -213,6 +224,11 @@ def _row_structure(f: Formula) -> RowLoss:
     ]
     if jumps[zero]:
         kinks.append(PLQ(float(below[zero]), float(above[zero])))
+    return Knots(knots, left, right, kinks, bool(jumps[zero]))
+
+
+def row_structure(f: Formula) -> RowLoss:
+    knots, left, right, kinks, has_kink_at_zero = knots_of(f)
     if f.degree > 2:
         curve = partial(_without_kinks, f, tuple(kinks))
         return RowLoss(tuple(kinks), ((1.0, curve),), tuple(knots.tolist()))
@@ -228,9 +244,11 @@ def _row_structure(f: Formula) -> RowLoss:
         knot = min(max(a, 0.0), b)
         bends += [PLQ(h * (a - knot), h * (b - knot), knot, 1 / h)] if h > 0 else []
     value, slope, _ = _evaluate(f, np.zeros(1))
-    structure = RowLoss((*kinks, *bends), linear=0.0 if jumps[zero] else float(slope[0]), constant=float(value[0]))
+    structure = RowLoss((*kinks, *bends), linear=0.0 if has_kink_at_zero else float(slope[0]), constant=float(value[0]))
     expected = _evaluate(f, inside).slope
-    if not np.allclose(structure.slopes(inside), expected, rtol=1e-9, atol=1e-12 * np.abs(below).max()):
+    if not np.allclose(
+        structure.slopes(inside), expected, rtol=1e-9, atol=1e-12 * np.abs(_evaluate(f, left).slope).max()
+    ):
         raise Unreadable
     return structure
 

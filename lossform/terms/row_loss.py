@@ -25,15 +25,28 @@ class Jet(NamedTuple):
 Curve = Callable[[Array], Jet]
 
 
+def of_rows(values: Any, index: Any) -> Any:
+    """Some rows' entries of a constant that is one number for all rows, or an array."""
+    return values[index] if isinstance(values, np.ndarray) else values
+
+
+def weighted_sum(values: Any, w: Array | None, n: int) -> float:
+    """Over n rows, of one number for all or of an array."""
+    if not isinstance(values, np.ndarray):
+        return values and values * (n if w is None else w.sum())
+    return values.sum() if w is None else w @ values
+
+
 class PLQ(NamedTuple):
     """A piecewise linear-quadratic function: the maximum of u·(r − knot) − ½·smoothing·u² over lo ≤ u ≤ hi.
 
     Its slope goes from `lo` to `hi`: at once (a kink), or at the rate 1/smoothing.
+    A kink's `lo`, `hi` and `knot` may be arrays, with one entry a row.
     """
 
-    lo: float
-    hi: float
-    knot: float = 0.0
+    lo: Any
+    hi: Any
+    knot: Any = 0.0
     smoothing: float = 0.0
 
     @property
@@ -41,7 +54,7 @@ class PLQ(NamedTuple):
         return not self.smoothing
 
     def distance(self, r: Array) -> Array:
-        return r - self.knot if self.knot else r
+        return r - self.knot if isinstance(self.knot, np.ndarray) or self.knot else r
 
     def slope(self, r: Array) -> Array:
         unclipped = self.distance(r)
@@ -52,6 +65,11 @@ class PLQ(NamedTuple):
     def value(self, r: Array) -> Array:
         u = self.slope(r)
         return u * (self.distance(r) - self.smoothing / 2 * u)
+
+    def total(self, r: Array, u: Array, w: Array | None) -> float:
+        """Σ w·value(r), given the slopes u."""
+        weighted = u if w is None else w * u
+        return weighted @ self.distance(r) - (0.0 if self.is_kink else self.smoothing / 2 * (weighted @ u))
 
     def curvature(self, slope: Array) -> Array | float:
         if self.is_kink:
@@ -72,6 +90,9 @@ class PLQ(NamedTuple):
         if self.is_kink:
             return [self.knot]
         return [self.knot + self.smoothing * end for end in (self.lo, self.hi) if abs(end) < np.inf]
+
+    def take(self, index: Any) -> "PLQ":
+        return PLQ(*(of_rows(values, index) for values in self))
 
     def times(self, k: float) -> "PLQ":
         return PLQ(k * self.lo, k * self.hi, self.knot, self.smoothing / k)
@@ -96,20 +117,31 @@ class RowLoss:
     """Σᵢ wᵢ·ρ(rᵢ) + maximum·maxᵢ|wᵢrᵢ| + smooth maxima + offset, within the bounds. The loss of a row is
 
     ρ(r) = constant + linear·r + Σ plqs + Σ factor·curve(r).
+
+    If it differs from row to row, this is a typical row's, which only shows its structure; `on` gives the true one.
     """
 
     plqs: tuple[PLQ, ...] = ()
     curves: tuple[tuple[float, Curve], ...] = ()  # convex, with a continuous slope
     cusps: tuple[float, ...] = ()  # where the curves bend most
     linear: float = 0.0
-    constant: float = 0.0
+    constant: Any = 0.0
     offset: float = 0.0
     maximum: float = 0.0
     smooth_maxima: tuple[SmoothMaximum, ...] = ()
     bounds: tuple[ResidualBound, ...] = ()
+    by_tags: Callable[[Array], "RowLoss"] | None = None
+
+    def on(self, tags: Array | None) -> "RowLoss":
+        """The loss of the rows with these tags. Its methods take one residual for each of them."""
+        if self.by_tags is None:
+            return self
+        assert tags is not None
+        return replace(self.by_tags(tags), bounds=self.bounds) if len(tags) else self
 
     def __add__(self, other: "RowLoss") -> "RowLoss":
-        return RowLoss(**{entry.name: getattr(self, entry.name) + getattr(other, entry.name) for entry in fields(self)})
+        names = (entry.name for entry in fields(self) if entry.name != "by_tags")
+        return RowLoss(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
     def __mul__(self, k: float) -> "RowLoss":
         return replace(
@@ -167,6 +199,21 @@ class RowLoss:
             parts.append(np.full(r.shape, self.linear))
         return sum(parts[1:], parts[0])
 
+    def total_and_slopes(self, r: Array, w: Array | None) -> tuple[float, Array]:
+        """Σ w·ρ(r), and ρ′ at each residual, from one evaluation."""
+        total, slopes = weighted_sum(self.constant, w, len(r)), []
+        for plq in self.plqs:
+            slopes.append(u := plq.slope(r))
+            total += plq.total(r, u, w)
+        for factor, curve in self.curves:
+            jet = curve(r)
+            slopes.append(jet.slope if factor == 1 else factor * jet.slope)
+            total += factor * weighted_sum(jet.value, w, len(r))
+        if self.linear or not slopes:
+            slopes.append(np.full(len(r), self.linear))
+            total += self.linear * weighted_sum(r, w, len(r))
+        return float(total), sum(slopes[1:], slopes[0])
+
     def curvatures(self, r: Array, margin: float) -> Array:
         """ρ″ at each residual, with `margin` as for `smoothed_curves`."""
         total = self.smoothed_curves(r, margin).curvature if self.curves else np.zeros(len(r))
@@ -200,7 +247,10 @@ class RowLoss:
     def smoothed_curves(self, r: Array, margin: float, bridge: bool = True) -> Jet:
         """The sum of the curves, with a bounded curvature. Within `margin` of a cusp the slope goes straight
         across; or, without `bridge`, it follows its tangent from that distance and jumps at the cusp."""
-        jet, cusp = self._sum_of_curves(r), self.nearest_cusp(r)
+        jet = self._sum_of_curves(r)
+        if not self.cusps:
+            return jet
+        cusp = self.nearest_cusp(r)
         radius = margin + CUSP_ROUNDING * np.abs(cusp)
         if len(near := np.flatnonzero(np.abs(r - cusp) < radius)):
             cusp, radius = (np.broadcast_to(values, r.shape)[near] for values in (cusp, radius))

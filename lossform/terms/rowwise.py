@@ -40,6 +40,10 @@ class Rowwise(NamedTuple):
             total += [np.bincount(rows, line + np.zeros(len(rows)), len(r)) for line in f(r[rows])]
         return Jet(*total)
 
+    @property
+    def is_smooth(self) -> bool:
+        return all(f.is_smooth for _, f in self.parts)
+
     def as_curve(self) -> RowLoss:
         """For those who only ask for the slopes of all rows."""
         return RowLoss(curves=((1.0, self.jet),))

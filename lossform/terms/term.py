@@ -1,5 +1,6 @@
 """What losses and penalties share: sums, positive multiples, and the user's own functions."""
 
+import inspect
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -42,6 +43,7 @@ class Declared:
     """
 
     fast_forms: tuple[str, ...] = ()
+    wraps_own = False  # whether it stands for a function of the user's
 
     def __init_subclass__(cls) -> None:
         family = next(base for base in cls.__mro__ if "fast_forms" in vars(base))
@@ -54,7 +56,7 @@ class Declared:
     def is_built_in(self) -> bool:
         if isinstance(self, Sum):
             return all(term.is_built_in for _, term in self.terms)
-        return type(self).__module__.startswith("lossform") and not isinstance(self, Own)
+        return type(self).__module__.startswith("lossform") and not self.wraps_own
 
 
 class Term(Declared):
@@ -119,7 +121,8 @@ class Sum:
 class Own:
     """Mixed into a family's base class: the user's own function."""
 
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
+    wraps_own = True
 
     def __call__(self, argument: Any) -> Any:
         return self.function(argument)
@@ -138,3 +141,12 @@ def require_function(value: Any, what: str, example: str) -> None:
         raise InputError(f"The {what} is the class {value.__name__}. Call it: {value.__name__}(...).")
     if not callable(value) or isinstance(value, Term):
         raise InputError(f"{value!r} is not a {what}. Give {example}.")
+
+
+def required_arguments(function: Any) -> int:
+    """How many positional arguments have no default."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some compiled functions have no signature
+        return 1
+    return sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.default is p.empty for p in parameters)

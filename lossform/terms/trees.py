@@ -57,6 +57,19 @@ def substitute(tree: Any, replacements: dict[int, Any]) -> Any:
     return rewrite(tree, lambda node: replacements.get(node.id, node) if isinstance(node, cp.Variable) else node)
 
 
+def reapplied(node: Any, argument: Any, new: Any, index: Any = slice(None)) -> Any:
+    """An elementwise function of `argument`, applied to `new` instead. `index` picks the constants that go with it."""
+    if node is argument:
+        return new
+    if not node.is_constant():
+        return node.copy([reapplied(arg, argument, new, index) for arg in node.args])
+    values = np.asarray(dense(node.value), dtype=float)
+    if values.size > 1 and values.min() < values.max():
+        return cp.Constant(values[..., index])
+    stacked = values.shape[: max(values.ndim - argument.ndim, 0)]
+    return cp.Constant(np.full(stacked + new.shape, values.flat[0]) if values.ndim else values)
+
+
 def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
     """A scalar expression as Σ factor·node."""
     kind, args = type(node).__name__, node.args
@@ -123,13 +136,17 @@ def calling(what: str) -> Iterator[None]:
 
 def declare(function: Callable[[Any], Any], argument: Any, what: str) -> cp.Expression:
     """The convex expression that a loss or a penalty gives."""
+    return vetted(expression_of(function, argument, what), what)
+
+
+def expression_of(function: Callable[[Any], Any], argument: Any, what: str) -> cp.Expression:
     with calling(what):
         expression = function(argument)
     if isinstance(expression, int | float):
         expression = cp.Constant(expression)
     if not isinstance(expression, cp.Expression):
         raise InputError(f"{what} returned {type(expression).__name__}. Return a CVXPY expression.")
-    return vetted(expression, what)
+    return expression
 
 
 def vetted(tree: Any, what: str) -> Any:
@@ -148,7 +165,7 @@ def vetted(tree: Any, what: str) -> Any:
         raise InputError(
             f"{what} is not convex by CVXPY's rules (DCP): {text(tree)}. Write it with convex atoms, "
             "such as cp.norm in place of the root of a sum of squares. "
-            "To ignore outliers as a non-convex loss would, use lf.mm, lf.lts or lf.ransac."
+            "A loss of r that breaks those rules can go in lf.Nonconvex(...)."
         )
     return tree
 

@@ -31,7 +31,7 @@ def raise_if_infeasible(iterate: Iterate) -> None:
 def may_fall(problem: ScaledProblem) -> bool:
     """False if the signs of the terms show that the objective is bounded below."""
     left, right = problem.row_loss.far_slopes()
-    return left > 0 or right < 0 or problem.regulariser.may_fall
+    return left > 0 or right < 0 or problem.regulariser.may_fall or problem.row_loss.by_tags is not None
 
 
 def _constraints(iterate: Iterate) -> Program:

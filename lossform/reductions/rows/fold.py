@@ -11,7 +11,7 @@ from lossform.data.rows import Block, Rows
 from lossform.data.survey import row_norms
 from lossform.reductions.rows.working_set import PART, WorkingSet, cusp_part, first_bound
 from lossform.terms.program import NONE
-from lossform.terms.row_loss import CUSP_ROUNDING, PLQ, RowLoss
+from lossform.terms.row_loss import CUSP_ROUNDING, PLQ, RowLoss, weighted_sum
 
 ALL = slice(None)
 NO_BAND = -1.0  # keeps only the pinned rows and those that crossed
@@ -80,12 +80,12 @@ def fold(rows: Rows, plan: Plan) -> Fold:
 
 
 def _fold_block(plan: Plan, block: Block) -> Fold:
-    loss, chooser = plan.loss, _Chooser(plan, block)
+    loss = plan.loss.on(block.tags)
+    chooser = _Chooser(plan._replace(loss=loss), block)
     total = Fold(not_finite=0 if np.isfinite(chooser.r.sum()) else 1)
     if loss.plqs or loss.curves or loss.linear:
         _fold_sum(chooser, total)
-    if loss.constant:
-        total.value += loss.constant * block.weights.sum()
+    total.value += weighted_sum(loss.constant, block.w, len(block.y))
     if not loss.is_sum:
         _keep_extremes(chooser, total)
         total.softmax = [_softmax(chooser, total.top, term.temperature) for term in loss.smooth_maxima]
@@ -152,7 +152,8 @@ class _Chooser:
         w = ones if self.block.w is None else self.block.w[index]
         keys = (np.arange(len(b)) if index is ALL else index) + (part * PART + self.block.start)
         box = w * function.lo, w * function.hi, function.smoothing / w
-        return WorkingSet(keys, self.block.X[index], self.r[index], w, b, *box, w * u, gain * ones)
+        tags = keys if self.block.tags is None else self.block.tags[index]
+        return WorkingSet(keys, tags, self.block.X[index], self.r[index], w, b, *box, w * u, gain * ones)
 
 
 def _fold_sum(chooser: _Chooser, total: Fold) -> None:
@@ -163,8 +164,7 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
         total.value += loss.linear * block.weigh(r).sum()
     for part, plq in enumerate(loss.plqs):
         u, distance = plq.slope(r), plq.distance(r)
-        weighted = block.weigh(u)
-        total.value += weighted @ distance - (0.0 if plq.is_kink else plq.smoothing / 2 * (weighted @ u))
+        total.value += plq.total(r, u, block.w)
         curvature = plq.curvature(u) if plan.hessian else 0.0
         if rule.band is not None and (plq.breaks or rule.squares):
             mask = chooser.near(plq.breaks)
@@ -172,7 +172,7 @@ def _fold_sum(chooser: _Chooser, total: Fold) -> None:
             if mask is not None and len(crossed := chooser.crossed(plq, u, mask)):
                 total.crossed += len(crossed)
                 index = np.append(index, crossed) if len(crossed) <= rule.most_crossings else index
-            total.kept.append(chooser.copy(part, index, distance[index], plq, u[index]))
+            total.kept.append(chooser.copy(part, index, distance[index], plq.take(index), u[index]))
             withheld.append((index, u[index].copy()))
             if index is ALL or not isinstance(curvature, np.ndarray):
                 curvature = 0.0

@@ -17,7 +17,7 @@ from lossform.reductions.rows.screening import Screening
 from lossform.reductions.rows.step import FARTHEST_KINK, Step, expected_length, is_whole, solve_subproblem
 from lossform.reductions.rows.working_set import Point
 
-MOST_ROUNDS = 300
+MOST_ROUNDS, MOST_ROUGH_ROUNDS = 300, 25
 MOST_SETBACKS = 5  # rounds that gain nothing, before the loop gives up
 SLOW_ROUNDS = 2  # that cut the gap by less than three, after which the cusps are kept
 BADLY_SOLVED = 1e-4  # the error of a subproblem, above which another round is unlikely to do better
@@ -76,7 +76,7 @@ def working_set_loop(problem: ScaledProblem, start: Point, hessian: Array | None
     if (iterate := screening.subproblem_pass(start, hessian=hessian)) is None:
         return
     progress, least_steps = Progress(screening, iterate), _least_steps(problem)
-    for _ in range(MOST_ROUNDS):
+    for _ in range(MOST_ROUGH_ROUNDS if problem.options.rough else MOST_ROUNDS):
         if progress.setbacks > MOST_SETBACKS or problem.options.expired:
             break
         trial, step = None, _solve(iterate, progress)

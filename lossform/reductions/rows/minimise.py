@@ -27,6 +27,7 @@ T = TypeVar("T")
 CLIP = 10  # spreads of y, beyond which a response does not pull the first guess
 MOST_ROUGH_SOLVES = 6
 ON_KINK, TIED_SHARE = 1e-3, 0.25  # in spreads of y, within which a rough fit leaves a row that is on a kink
+SHIFTS, SHIFT_ROWS = np.sort(np.append(0.0, np.outer(2.0 ** np.arange(-30, 40), [1, -1]))), 100
 COLD = 30  # temperatures in the largest residual, above which a smooth maximum starts from the sharp one's fit
 
 
@@ -38,7 +39,9 @@ def minimise(
     if len(problem.scaling.program.integer):
         yield from _integer_fit(problem, start)
         return
-    if loss.is_curved and may_fall(problem):  # Newton's method cannot tell far from endless, but this raises
+    if (
+        loss.is_curved and not loss.by_tags and may_fall(problem)
+    ):  # Newton's method cannot tell far from endless, but this raises
         settled(minimise(_natively(problem, loss.asymptote()), start))
     is_cold = loss.smooth_maxima and not is_warm and _is_cold(problem, start)
     if is_cold and (sharp := settled(working_set_loop(_natively(problem, loss.sharpened()), start))):
@@ -70,6 +73,8 @@ def first_guess(problem: ScaledProblem, theta: Array | None = None) -> Point:
         if survey.pilot.n > 2 * d and scaling.links is None:
             r = block.y.clip(levels.middle - CLIP * levels.spread, levels.middle + CLIP * levels.spread) - x[0]
             x[:d] += scaling.seen @ (block.moment(block.weigh(r)) @ scaling.seen) / survey.pilot.weight
+        if has_intercept and problem.row_loss.by_tags and problem.row_loss.is_curved:
+            x[0] += _best_shift(problem, block.residuals(x[:d]))
         return Point(x, Duals(duals))
     x[:d] = survey.from_user(theta)
     x[0] = x[0] if has_intercept else 0.0
@@ -81,6 +86,16 @@ def first_guess(problem: ScaledProblem, theta: Array | None = None) -> Point:
     )  # a penalty's slopes
 
 
+def _best_shift(problem: ScaledProblem, r: Array) -> float:
+    """Of the intercept, among powers of two. It brings a loss such as exp(f) − y·f to its scale, or into its domain."""
+    few = slice(None, None, -(-len(r) // SHIFT_ROWS))
+    block, shifts = problem.survey.pilot.whole.take(few), problem.survey.levels.spread * SHIFTS
+    totals = problem.row_loss.on(block.tags).values(r[few] - shifts[:, None]) @ block.weights
+    totals = np.where(np.isfinite(totals), totals, np.inf)
+    falls_for_ever = totals.min() >= min(totals[0], totals[-1])
+    return 0.0 if falls_for_ever else float(shifts[totals.argmin()])
+
+
 def fit_to_sample(problem: ScaledProblem, start: Point) -> Point:
     """Recursively, from a fit to the sample's own sample."""
     coarse = problem.on_sample()
@@ -89,20 +104,25 @@ def fit_to_sample(problem: ScaledProblem, start: Point) -> Point:
         if _is_tied(coarse, start):
             return start
         found = returned(quasi_newton(coarse, start))
-        return (_nearest(found) if found else start).without_rows()
+        return (_nearest(found) if found and not _may_have_no_minimum(coarse, found) else start).without_rows()
     if coarse.row_loss.is_curved or coarse.scaling.links is not None:
         found = settled(working_set_loop(coarse, start))
-        return (found.point if found else start).without_rows()
+        return (found.point if found and not _may_have_no_minimum(coarse, found) else start).without_rows()
     return _rough_fit(coarse, start)
+
+
+def _may_have_no_minimum(problem: ScaledProblem, end: Proposal) -> bool:
+    """A sample can be separable where all the rows are not. Its fit then runs off, and is no start for theirs."""
+    return bool(problem.row_loss.by_tags and problem.row_loss.is_curved and not end.is_finished)
 
 
 def _is_tied(problem: ScaledProblem, point: Point) -> bool:
     """Whether a large share of the rows lie on a kink. The objective is then a sharp cone, and has no Hessian."""
     if not (problem.row_loss.has_kinks and problem.row_loss.is_sum):
         return False
-    survey, kinks = problem.survey, [plq.knot for plq in problem.row_loss.plqs if plq.is_kink]
+    survey, kinks = problem.survey, [plq for plq in problem.pilot_loss.plqs if plq.is_kink]
     r = survey.pilot.whole.residuals(point.x[: problem.regulariser.d])
-    distances = np.abs(r - np.array(kinks)[:, None]).min(axis=0)
+    distances = np.min([np.abs(kink.distance(r)) for kink in kinks], axis=0)
     return bool(
         np.count_nonzero(distances < ON_KINK * survey.levels.spread) > max(TIED_SHARE * len(r), 3 * survey.rows.p)
     )

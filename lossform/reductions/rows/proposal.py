@@ -83,7 +83,7 @@ class Proposal(NamedTuple):
         """Each row's dual is the sum over its parts: the subproblem's dual if the part was kept, else its slope."""
         iterate, loss, parts = self.iterate, self.iterate.problem.row_loss, kept.parts
         index, first, place = np.unique(kept.keys % PART, return_index=True, return_inverse=True)
-        r, w = kept.r[first], kept.w[first]
+        r, w, loss = kept.r[first], kept.w[first], loss.on(kept.tags[first])
         if not self.is_evaluated:
             r = Block(kept.X, kept.r, None, 0).residuals(self.point.x[: len(iterate.theta)] - iterate.theta)[first]
 

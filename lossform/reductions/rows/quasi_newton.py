@@ -4,6 +4,7 @@ A smooth loss converges by these alone. A kinked one comes near enough that a th
 """
 
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lossform.reductions.rows.scaled import ScaledProblem
 from lossform.reductions.rows.screening import Screening
 from lossform.reductions.rows.step import expected_length, solve_subproblem
 from lossform.reductions.rows.working_set import Point
+from lossform.terms.row_loss import RowLoss
 
 WORTHWHILE = 1e5  # n·(p + 10), below which an exact Hessian costs less than the steps that it saves
 MOST_STEPS, MOST_WARM_UP_STEPS = 30, 12
@@ -129,28 +131,29 @@ def sampled_hessian(iterate: Iterate, exact: bool = False) -> Array:
     """With each sharp bend spread over the rows nearest to it."""
     problem, theta, scale, loss = iterate.problem, iterate.theta, iterate.scale, iterate.problem.row_loss
     exact |= problem.survey.sample.n < ROWS_A_COLUMN * len(theta) and not (loss.has_kinks or problem.options.rough)
-    widths = [_width(iterate, plq.knot) for plq in loss.plqs]
+    widths = [_width(iterate, plq.knot) for plq in problem.pilot_loss.plqs]
     margin, whiten = scale.median / 100 + scale.noise, problem.whiten
 
-    def curvature(r: Array) -> Array:
+    def curvature(loss: RowLoss, r: Array) -> Array:
         h = loss.smoothed_curves(r, margin).curvature if loss.curves else np.zeros(len(r))
         for plq, width in zip(loss.plqs, widths, strict=True):
-            if plq.smoothing * (plq.hi - plq.lo) > width:
+            if not plq.is_kink and plq.smoothing * (plq.hi - plq.lo) > width:
                 h += plq.curvature(plq.slope(r))
             else:
                 h += np.where(np.abs(plq.distance(r)) <= width, (plq.hi - plq.lo) / (2 * width), 0.0)
         return h
 
     blend = KINKED_BLEND if loss.has_kinks else EXACT_BLEND if exact else SAMPLED_BLEND
-    mean = curvature(scale.r).mean() or EXACT_BLEND * iterate.model.slope / scale.spread
+    mean = curvature(problem.pilot_loss, scale.r).mean() or EXACT_BLEND * iterate.model.slope / scale.spread
 
     def gram(block: Block) -> Array:
-        return block.gram(block.weigh((1 - blend) * curvature(block.residuals(theta)) + blend * mean), whiten)
+        own = curvature(loss.on(block.tags), block.residuals(theta))
+        return block.gram(block.weigh((1 - blend) * own + blend * mean), whiten)
 
     return problem.mean_gram((problem.survey.rows if exact else problem.survey.sample).sum(gram))
 
 
-def _width(iterate: Iterate, knot: float) -> float:
+def _width(iterate: Iterate, knot: Any) -> float:
     """The distance from the knot that holds a quarter of the rows, or fewer if the knot is in a tail."""
     scale = iterate.scale
     tail = min(np.count_nonzero(scale.r <= knot), np.count_nonzero(scale.r >= knot))

@@ -57,6 +57,10 @@ class ScaledProblem:
         return typical_slope(self.row_loss, self.survey, size)
 
     @cached_property
+    def pilot_loss(self) -> RowLoss:
+        return self.row_loss.on(self.survey.pilot.tags)
+
+    @cached_property
     def whiten(self) -> Array | None:
         """If X is ill conditioned, passes form their sums in z, through this matrix."""
         return self.scaling.seen if self.survey.shape.inflation > MAX_INFLATION else None
@@ -120,6 +124,9 @@ def standardise(
 def typical_slope(loss: RowLoss, data: Centred, size: float) -> float:
     """The loss's slope at residuals of this size, as a mean over rows. 0 if it has no fast form."""
     slope = np.abs(loss.far_slopes(size)).max()
+    if loss.by_tags:
+        each, sizes = loss.on(data.pilot.tags), np.full(data.pilot.n, size)
+        slope = np.nan_to_num(np.fmax(np.abs(each.slopes(sizes)), np.abs(each.slopes(-sizes)))).mean()
     if not slope:  # a flat stretch: take the slope beyond it
         slope = max((min(plq.hi - plq.lo, size / (plq.smoothing + TINY)) for plq in loss.plqs), default=0.0)
     w = data.top_weight

@@ -43,7 +43,7 @@ class Screening:
     @property
     def can_widen(self) -> bool:
         loss = self.problem.row_loss
-        has_more = not self.keeps_all or (bool(loss.curves) and not self.cusps)
+        has_more = not self.keeps_all or (bool(loss.cusps) and not self.cusps)
         return has_more and not (loss.is_quadratic and loss.is_sum)
 
     def widened(self) -> "Screening":
@@ -62,7 +62,7 @@ class Screening:
         `hessian` is that of a quadratic loss, if it is known.
         """
         problem, survey, loss = self.problem, self.problem.survey, self.problem.row_loss
-        cusps, reduce = self.cusps and bool(loss.curves), problem.options.reduce
+        cusps, reduce = self.cusps and bool(loss.cusps), problem.options.reduce
         points = loss.breaks + (loss.cusps if cusps else ())
         if last is not None and loss.is_quadratic:
             hessian = last.model.hessian
@@ -83,7 +83,7 @@ class Screening:
     def _at_bounds(self, point: Point, last: Iterate | None) -> Rule:
         loss, duals = self.problem.row_loss, point.duals
         pinned = last.subproblem.keys if last else duals.keys[duals.rows != 0]
-        only_bounds = not (loss.breaks or (self.cusps and loss.curves))
+        only_bounds = not (loss.breaks or (self.cusps and loss.cusps))
         if last and only_bounds and len(pinned) > max(6 * self.worst, MOST_PINNED):
             pinned = pinned[np.argsort(-last.subproblem.program.b[-len(pinned) :])[: 3 * self.worst]]
         return Rule(pinned=np.sort(pinned), worst=self.worst, stride=max(self.problem.survey.rows.n // self.worst, 1))
@@ -92,6 +92,8 @@ class Screening:
         """The distance from the points within which the sample expects `count` rows."""
         survey, sample = self.problem.survey, self.problem.survey.sample
         r = sample.rowwise(lambda block: block.residuals(theta))
+        if self.problem.row_loss.by_tags:
+            points = tuple(plq.knot for plq in self.problem.row_loss.on(sample.tags).plqs)
         distance = np.min([np.abs(r - point) for point in points], axis=0)
         if self.by_leverage:
             distance /= survey.sample_norms

@@ -41,7 +41,7 @@ def expected_length(iterate: Iterate) -> float:
     elif not (loss.plqs or loss.curves):
         unit = max(unit, model.top)
     unit = max(unit, iterate.infeasibility.max(initial=0.0))
-    if model.curvature and not loss.is_curved:  # the length of a Newton step
+    if model.curvature and (loss.by_tags or not loss.is_curved):  # the length of a Newton step
         unit = max(unit, np.sqrt(iterate.sums.squares / problem.survey.rows.weight) / model.curvature)
     if not (problem.regulariser.is_empty or loss.smooth_maxima):
         unit = max(unit, LEAST_UNIT * iterate.scale.spread)

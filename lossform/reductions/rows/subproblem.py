@@ -32,7 +32,7 @@ class Quadratic(NamedTuple):
         value, gradient = sums.value + loss.offset + loss.maximum * sums.top, -problem.mean_moment(sums.moment)
         slope = np.sqrt(sums.squares / weight) + loss.maximum * top_weight / weight
         beside = scale.r + scale.noise / 2  # exactly on a knot, neither piece would count
-        curvature = 0.0 if loss.is_piecewise_linear else loss.curvatures(beside, scale.margin).mean()
+        curvature = 0.0 if loss.is_piecewise_linear else problem.pilot_loss.curvatures(beside, scale.margin).mean()
         for (k, t), softmax in zip(loss.smooth_maxima, sums.softmax, strict=True):
             mean = problem.mean_moment(softmax.moment) / softmax.total
             value += k * (sums.top + t * np.log(softmax.total))

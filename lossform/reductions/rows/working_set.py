@@ -32,6 +32,7 @@ class WorkingSet(NamedTuple):
     """Rows of a program, with A = gain·[1, X]."""
 
     keys: Array
+    tags: Array
     X: Matrix
     r: Array  # the row's residual
     w: Array  # and its weight

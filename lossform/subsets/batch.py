@@ -67,7 +67,7 @@ class Batch:
         """The model's fit to each set of rows: Z is sets × rows × columns."""
         count, size, _ = Z.shape
         square = size == self.k == self.rank
-        z = solve_each(Z, y) if square else _least_squares(Z.mT @ Z, (y[:, None] @ Z)[:, 0])
+        z = solve_each(Z, y) if square else least_squares(Z.mT @ Z, (y[:, None] @ Z)[:, 0])
         if size <= self.rank and self.favours_zero and not self.declared.costs:
             redo = self._infeasible(z)  # the others pass through their rows, which no loss can better
         else:
@@ -96,7 +96,7 @@ class Batch:
         G, g = curvature * G, curvature * g
         z0 = np.zeros((len(g), k)) if start is None else start[:, :k]
         P = dense(regulariser.P[:k, :k])
-        z = z0 + _least_squares(G + P, g - regulariser.c[:k] - z0 @ P)
+        z = z0 + least_squares(G + P, g - regulariser.c[:k] - z0 @ P)
         redo = self._infeasible(z) | regulariser.largest_slopes().any()
         z = np.pad(z, ((0, 0), (0, len(regulariser.c) - k)))
         if redo.any():
@@ -153,11 +153,11 @@ def solve_each(A: Array, b: Array) -> Array:
         return solve_each(A + 1e-15 * nudge * (1 + np.abs(A)), b)
 
 
-def _least_squares(G: Array, g: Array) -> Array:
-    """G⁻¹g for each set; a direction that a set leaves open stays at 0."""
+def least_squares(G: Array, g: Array) -> Array:
+    """G⁻¹g for each set, where g is a vector or a matrix; a direction that a set leaves open stays at 0."""
     G, index = G.copy(), np.arange(G.shape[1])
     G[:, index, index] += RIDGE * (G[:, index, index] + np.median(G[:, index, index]) / 10) + TINY
-    return np.linalg.solve(G, g[..., None])[..., 0]
+    return np.linalg.solve(G, g.reshape(*G.shape[:2], -1)).reshape(g.shape)
 
 
 def _rows_of(row_loss: RowLoss, Z: Array, y: Array, spread: float) -> tuple[Program, int]:

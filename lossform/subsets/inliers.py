@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from lossform.combinatorial.search import Stage
 from lossform.data.arrays import Array
+from lossform.subsets.search import Stage
 
 CUTOFF = 2.5  # rows beyond this many robust scales are outliers
 CUT_SIGMA = 0.9546  # the standard deviation of a standard normal that is cut off there
@@ -56,9 +56,9 @@ def reweighted(stage: Stage, z: Array, scale: float, floor: float) -> Reweighted
     return Reweighted(z, max(scale, floor), inliers)
 
 
-def inlier_scale(r: Array, scale: float, rank: int, floor: float) -> float:
+def inlier_scale(r: Array, w: Array, scale: float, rank: int, floor: float) -> float:
     """The σ nearest to `scale` that is the σ of the residuals within 2.5σ."""
-    sizes, w = np.abs(r), np.ones(len(r))
+    sizes, w = np.abs(r[w > 0]), w[w > 0]
     for _ in range(MOST_ROUNDS):
         if not (inside := sizes <= CUTOFF * scale).any():
             break

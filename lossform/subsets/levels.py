@@ -7,8 +7,8 @@ fit at the row x at the least cost to the inliers. For a row of such a level, d 
 
 import numpy as np
 
-from lossform.combinatorial.search import Stage
 from lossform.data.arrays import Array
+from lossform.subsets.search import Stage
 
 OUTNUMBERED = 1.5  # a level with over half of its rows outside has 2; this leaves room for the other columns
 SLIGHT = 0.1  # d moves the rows of other levels by less than this share
@@ -18,6 +18,8 @@ UNSEEN = 1e4  # a direction that moves one row this many times more than the oth
 
 def follow_majorities(stage: Stage, z: Array, threshold: float) -> Array:
     """The candidate z, with each level moved to where the most rows are within `threshold` of it."""
+    if stage.y.ndim > 1:  # a distance has no side to move to
+        return z
     leverage = np.einsum("ij,ji->i", stage.Z, stage.directions(stage.w))
     untried, directions = np.ones(len(stage.y), dtype=bool), None
     for _ in range(2 * stage.batch.rank):  # there are fewer levels than columns, and each may need a second look

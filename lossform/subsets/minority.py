@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 from scipy.special import betaln
 
-from lossform.combinatorial.breakdown import Trimmed
-from lossform.combinatorial.reweighting import CUTOFF, Reweighted, reweighted
-from lossform.combinatorial.search import Search, Stage
 from lossform.data.arrays import Array
+from lossform.subsets.breakdown import Trimmed
+from lossform.subsets.inliers import CUTOFF, Reweighted, reweighted
+from lossform.subsets.search import Search, Stage
 
 LEAST_SHARE = 0.1  # of the rows, that the search looks for
 MOST_SUBSETS = 4000  # enough to draw a clean one at 30% inliers with six coefficients, or at 10% with three

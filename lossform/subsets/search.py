@@ -1,7 +1,7 @@
 """What the four methods share: drawing subsets, improving candidates by reweighting, and the final fit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import combinations
 from math import comb
@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from lossform.combinatorial.batch import Batch, solve_each
+from lossform.certificate.reweighting import magnitudes
 from lossform.data.arrays import EPS, Array, dense
 from lossform.data.numbers import read_seed, require_count
 from lossform.data.rows import Block, Rows
 from lossform.engine import solve as engine
+from lossform.engine.problem import Problem
 from lossform.errors import InputError, NotConverged
-from lossform.model import Model, require_model
 from lossform.result import Fit
 from lossform.solvers.interface import Options
+from lossform.subsets.batch import Batch, solve_each
 from lossform.terms.losses import L2
 from lossform.terms.row_loss import RowLoss
 
@@ -26,52 +27,26 @@ RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a l
 Weigh = Callable[[Array], Array]  # from residuals, a line for each candidate, to the weights of the rows
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RobustFit(Fit):
-    """A fit to chosen rows. Its status and gap describe the final fit on those rows.
-
-    Attributes:
-        inliers: Marks the rows whose |residual| is at most `threshold`; for `lts`, in the reweighted fit.
-        threshold: 2.5 robust scales, unless RANSAC was given one.
-        exact: Whether so many rows lie exactly on the fit that the scale is 0, as with a pile of tied responses.
-        method: "RANSAC", "LTS" or "MM".
-    """
-
-    inliers: Any
-    threshold: float
-    exact: bool
-    method: str
-
-    @property
-    def _title(self) -> str:
-        return f"{self.method} fit"
-
-    def _headline(self) -> list[str]:
-        count = (
-            f"{self.inliers.sum():,} of {len(self.inliers):,} rows are inliers"
-            if isinstance(self.inliers, np.ndarray)
-            else "inliers"
-        )
-        lines = [*super()._headline(), f"{count}, within {self.threshold:.4g}"]
-        if self.exact:
-            lines.append(
-                "exact fit: the scale is 0, so every row off the fit is an outlier. "
-                "If the inliers only share one value of y, use lf.fit."
-            )
-        return lines
-
-
 class Search:
     """A model on one data set. Candidates are lines of z, in the standardised coordinates of `batch`."""
 
-    def __init__(self, method: str, model: Model, rows: Rows, options: Options, seed: Any) -> None:
-        self.problem, self.options = require_model(model).on(rows), options
+    def __init__(self, method: str, problem: Problem, options: Options, seed: Any) -> None:
+        self.problem, self.options, rows = problem, options, problem.rows
+        if not problem.terms.loss.is_convex or (rows.lazy and problem.given is not None):
+            raise InputError(
+                f"{method} cannot take the loss {problem.terms.loss!r}. Use lf.fit, or a convex loss of r."
+            )
         self.problem.declared.require_alike(f"{method} fits subsets of the rows", allow_constants=not rows.lazy)
         self.rng = read_seed(seed)
         self.survey = survey = self.problem.survey
         declared = self.problem.declared
         if declared.row_loss == RowLoss():
             raise InputError(f"{method} chooses rows by their loss, and the model has none. Give one, or use lf.fit.")
+        if problem.given is not None and not (rows.lazy or np.allclose(problem.given.y, rows.y, rtol=1e-12, atol=0)):
+            raise InputError(
+                f"{method} judges rows by y − prediction, but the loss {declared.loss!r} puts the two on different "
+                "scales. Use lf.fit, or a loss of y − f."
+            )
         if declared.rowwise:  # its rows' own constants count in the final fit; the search is by least squares
             declared = replace(declared, loss=L2())
         if declared.rules:  # so that constraints in conflict are reported as such
@@ -82,7 +57,7 @@ class Search:
             raise InputError(f"{method} cannot take integer variables. Use lf.fit, or drop them.")
         self.pool = survey.sample if rows.lazy else survey.rows  # the rows that subsets are drawn from
         self.n = self.pool.n if self.pool.w is None else int(np.count_nonzero(self.pool.w))
-        if self.batch.rank == self.n < rows.p + model.intercept:
+        if self.batch.rank == self.n < rows.p + problem.terms.intercept:
             raise InputError(
                 f"{method} can leave no row out: {rows.p} columns fit any {self.n} sample rows exactly. "
                 "Use fewer columns, or lf.fit with a robust loss and a penalty."
@@ -91,6 +66,28 @@ class Search:
     @property
     def expired(self) -> bool:
         return self.options.seconds_left < 0
+
+    @property
+    def rows(self) -> Rows:
+        """Those of the final fit."""
+        return self.problem.rows
+
+    def theta(self, z: Array) -> Array:
+        """One candidate, as the user's θ."""
+        return self.survey.to_user(self.batch.thetas(z))
+
+    def responses(self, block: Block) -> Array:
+        return block.y
+
+    def sizes(self, z: Array) -> Callable[[Block], Array]:
+        """|r| on a block of the survey's rows, with one column for each candidate."""
+        return partial(_sizes, self.batch.thetas(z).T)
+
+    def _fit_subsets(self, Z: Array, y: Array) -> Array:
+        return self.batch.fit(Z, y)
+
+    def _stage_of(self, block: Block) -> "Stage":
+        return Stage(self.batch, block, block.y)
 
     def size(self, given: Any, what: str) -> int:
         """The number of rows in a subset: by default, as many as determine a fit."""
@@ -103,9 +100,10 @@ class Search:
         pieces = []
         for part in np.array_split(index, -(-index.size * self.batch.k // 2**22)):
             block = self.pool.block(part.ravel())
-            Z, y = self.batch.design(block).reshape(*part.shape, -1), block.y.reshape(part.shape)
+            Z, y = self.batch.design(block).reshape(*part.shape, -1), self.responses(block)
+            y = y.reshape(part.shape + y.shape[1:])
             sound = self._mend(Z, y, attempts=0 if every else 2 * self.batch.rank)
-            pieces += [self.batch.fit(Z[sound], y[sound])] if sound.any() else []
+            pieces += [self._fit_subsets(Z[sound], y[sound])] if sound.any() else []
             if pieces and self.expired:
                 break
         z = np.concatenate(pieces) if pieces else np.empty((0, len(self.batch.program.c)))
@@ -167,7 +165,7 @@ class Search:
             leaving = (dependent * self.rng.random(dependent.shape)).argmax(axis=1)
             reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum(axis=1)
             joining = (reached <= reached[:, -1:] * self.rng.random((len(todo), 1))).sum(axis=1) % len(spare)
-            Z[todo, leaving], y[todo, leaving] = spare[joining], pilot.y[joining]
+            Z[todo, leaving], y[todo, leaving] = spare[joining], self.responses(pilot)[joining]
         return np.isin(np.arange(len(Z)), todo, invert=True)
 
     @cached_property
@@ -179,9 +177,9 @@ class Search:
         """About this many rows that stand for all."""
         survey = self.survey
         if not survey.rows.lazy and survey.rows.n <= 2 * size:
-            return Stage(self.batch, survey.rows.present().whole)
+            return self._stage_of(survey.rows.present().whole)
         source = survey.sample if survey.rows.lazy or survey.sample.n >= size else survey.rows
-        return Stage(self.batch, (source if source.n <= 2 * size else survey.draw(source, int(size))).whole)
+        return self._stage_of((source if source.n <= 2 * size else survey.draw(source, int(size))).whole)
 
     def floor(self, z: Array) -> float:
         """A scale below which residuals are rounding errors."""
@@ -189,19 +187,18 @@ class Search:
         terms = np.median(np.abs(dense(survey.pilot.whole.X)) @ theta[1:]) + theta[0] + survey.levels.fine
         return float(1e-11 * terms + 8 * EPS * (np.abs(survey.origin) @ np.append(1.0, theta[1:])))
 
-    def finish(self, z: Array, weigh: Weigh, settled: float = 0.0) -> tuple[Fit, Any]:
+    def finish(self, theta: Array, weigh: Weigh, settled: float = 0.0) -> tuple[Fit, Any]:
         """Alternate checked fits and new weights until the weights stand. Returns the fit and its weights."""
-        rows = self.problem.rows
-        theta = self.survey.to_user(self.batch.thetas(z))
+        rows = self.rows
         if rows.lazy:  # each round costs several passes, and the sample has done most of the work
             for _ in range(2):
                 fit = self.refit(rows.reweighted(partial(_reweigh, theta, weigh)), theta)
                 theta = fit.theta
             return fit, None
-        weights = weigh(rows.rowwise(lambda block: block.residuals(theta)))
+        weights = weigh(magnitudes(rows.rowwise(lambda block: block.residuals(theta))))
         for _ in range(100):
             fit = self.refit(replace(rows, w=1.0 * rows.whole.weigh(weights)), theta)
-            new, theta = weigh(fit.residuals), fit.theta
+            new, theta = weigh(magnitudes(fit.residuals)), fit.theta
             if (
                 np.abs(new - 1.0 * weights).max() <= settled
                 or np.count_nonzero(rows.whole.weigh(new)) < self.batch.rank
@@ -227,6 +224,10 @@ def _reweigh(theta: Array, weigh: Weigh, block: Block) -> Array:
     return 1.0 * block.weigh(weigh(block.residuals(theta)))
 
 
+def _sizes(thetas: Array, block: Block) -> Array:
+    return np.abs(block.y[:, None] - block.project(thetas))
+
+
 def _unit_rows(Z: Array) -> Array:
     return Z / (np.sqrt(np.einsum("...j,...j->...", Z, Z))[..., None] + 1e-300)
 
@@ -234,8 +235,8 @@ def _unit_rows(Z: Array) -> Array:
 class Stage:
     """Some rows, on which many candidates are scored and improved at once."""
 
-    def __init__(self, batch: Batch, block: Block) -> None:
-        self.batch, self.block, self.Z, self.y = batch, block, batch.design(block), block.y
+    def __init__(self, batch: Batch, block: Block, y: Array) -> None:
+        self.batch, self.block, self.Z, self.y = batch, block, batch.design(block), y
         self.w = block.weights / block.weights.sum()
 
     def residuals(self, z: Array) -> Array:
@@ -261,12 +262,15 @@ class Stage:
             else:
                 G += self._grams(self.Z[changed], (weights - last)[:, changed])
             share, last = weights.sum(axis=1, keepdims=True) + 1e-300, weights
-            new = self.batch.squares(G / share[..., None], (weights * r) @ self.Z / share, z)
+            new = self._refit(z, r, G / share[..., None], weights / share)
             new = np.where(np.isfinite(new).all(axis=1, keepdims=True) & (share > 1e-200), new, z)
-            z, moved = new, np.abs(new - z)[:, : self.batch.k].max()
+            z, moved = new, np.abs(new - z)[:, : self.batch.k * self.y[0].size].max()
             if moved <= until:
                 break
         return z
+
+    def _refit(self, z: Array, r: Array, G: Array, weights: Array) -> Array:
+        return self.batch.squares(G, (weights * r) @ self.Z, z)
 
     @staticmethod
     def _grams(Z: Array, weights: Array) -> Array:

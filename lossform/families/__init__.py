@@ -1,0 +1,1 @@
+"""Models that the engine cannot take whole, as sequences of its fits: non-convex losses, and several outputs."""
