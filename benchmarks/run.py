@@ -6,6 +6,7 @@ Without arguments, all tables. TEXT picks the rows whose names contain it.
 import sys
 
 import convex
+import families
 import intervals
 import robust
 import structured
@@ -21,6 +22,7 @@ TABLES = {
     "cvxpy": sweep.against_cvxpy,
     "growth": sweep.growth,
     "structured": structured.structured,
+    "families": families.families,
     "combinatorial": robust.combinatorial,
     "paths": workbench.paths,
     "tuning": workbench.tuning,

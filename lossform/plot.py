@@ -22,7 +22,7 @@ from lossform.study.tuning import Tuning
 from lossform.subsets.inliers import CUTOFF
 from lossform.table import Table
 from lossform.terms.losses import NORMAL_MAD, Loss, ResponseLoss
-from lossform.terms.nonconvex import Redescending, Tukey
+from lossform.terms.nonconvex import Redescending
 from lossform.terms.responses import of_predictions
 
 __all__ = ["comparison", "fit", "losses", "path", "quantile_plot", "residuals", "tuning"]
@@ -58,7 +58,7 @@ def losses(losses: Any, span: float | None = None, ax: Axes | None = None, *, y:
 
 def _span(loss: Loss) -> float:
     parts = [term for _, term in loss.parts]
-    spans = [term.c * (1.3 if isinstance(term, Tukey) else 2.5) for term in parts if isinstance(term, Redescending)]
+    spans = [2 * term.c for term in parts if isinstance(term, Redescending) and term.c]
     with suppress(InputError):  # a loss of a row of residuals has no knots to read
         form = None if isinstance(loss, ResponseLoss) else loss.structure(CURVE_POINTS)
         spans += [3 * abs(point) for point in form.breaks] if form else []

@@ -148,7 +148,7 @@ X, y = whole_numbers(12)
         (X, y, np.zeros(12), "weight is zero"),
         (X, y, np.full(12, np.nan), "weights has a missing"),
         (X, y[1:], None, "12 rows but y has 11"),
-        (X, X, None, "one column"),
+        (X, X[:, None], None, "one column"),
         (X[:0], y[:0], None, "empty"),
         ([[1, 2], [3]], [1, 2], None, "equal length"),
         (X[None], y, None, "shape"),

@@ -36,12 +36,14 @@ def drift(rows: Rows, scheme: Reweighting, weighed_at: Array, theta: Array, tol:
     def visit(block: Block) -> Drift:
         before, after = block.residuals(weighed_at), block.residuals(theta)
         old, r = scheme.weights(magnitudes(before)), magnitudes(after)
-        new, size = scheme.weights(r), scale + np.abs(r)
+        new, size = scheme.weights(r), scale + np.abs(r) + TINY
         errors = np.minimum(np.abs(magnitudes(after - before)) / size, np.abs(new - old) / (new + old + TINY))
         if len(doubtful := np.flatnonzero((errors > tol / 10) & (block.weights > 0))):
             some, size = block.take(doubtful), size[doubtful]
-            terms = magnitudes(np.abs(some.y) + abs(some.X) @ np.abs(theta[1:]) + np.abs(theta[0]))
-            errors[doubtful] -= np.minimum(row_rounding(some.X) * terms / size, np.sqrt(tol))
+            given = magnitudes(np.abs(some.y))
+            fitted = row_rounding(some.X) * magnitudes(abs(some.X) @ np.abs(theta[1:]) + np.abs(theta[0]))
+            delta = row_rounding(some.X) * given + np.minimum(fitted, np.sqrt(tol) * size + tol * given)
+            errors[doubtful] -= 2 * delta / size  # both residuals are rounded
         value = block.weigh(old) @ np.where(old > 0, scheme.base_form.values(r), 0.0)
         return Drift(float(errors[block.weights > 0].max(initial=0.0)), float(value))
 

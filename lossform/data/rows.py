@@ -236,5 +236,5 @@ def concatenate(parts: list[Rows]) -> Rows:
     """Samples of several blocks, as one."""
     stack = np.concatenate if isinstance(parts[0].X, np.ndarray) else sparse.vstack
     y, w, count = (np.concatenate([getattr(part, name) for part in parts]) for name in ("y", "w", "count"))
-    tags = None if parts[0].tags is None else np.concatenate([part.tags for part in parts])  # type: ignore[misc]
+    tags = None if parts[0].tags is None else np.concatenate([part.tags for part in parts])
     return Rows(stack([part.X for part in parts]), y, w, parts[0].names, count=count, tags=tags)

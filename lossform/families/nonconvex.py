@@ -121,7 +121,7 @@ def robust_start(problem: Problem, options: Options, needs_scale: bool) -> SEsti
                 return True
             return not (uses(term.form, r) or cp.Problem(cp.Minimize(0), _constraints(term.form)).is_mixed_integer())
 
-        costs, rules = (tuple(filter(suits_subsets, terms)) for terms in (declared.costs, declared.rules))
+        costs, rules = tuple(filter(suits_subsets, declared.costs)), tuple(filter(suits_subsets, declared.rules))
         search = Search("lf.fit", squares.with_declaration(replace(declared, costs=costs, rules=rules)), options, 0)
         return s_estimate(search, np.inf if needs_scale else START_ROWS)
     if needs_scale and rows.p + 1 >= size:

@@ -70,13 +70,15 @@ def _output(rows: Rows, k: int) -> Rows:
 
 def _separately(terms: Terms, rows: Rows, options: Options, theta: Array | None) -> Fit:
     """They share the reading of X and of the terms and, for least squares, the Gram matrix."""
-    problem, fits, hessian = Problem.of(terms, _output(rows, 0)), [], None
+    fits: list[Fit] = []
+    problem, hessian = Problem.of(terms, _output(rows, 0)), None
     for k in range(rows.outputs):
         start = None if theta is None else Start(theta[:, k])
         if hessian is not None and hessian.loss.is_quadratic:
             start = Start(np.zeros(rows.p + 1) if theta is None else theta[:, k], hessian)
         fit, following = solve(problem.with_rows(_output(rows, k)), options, start)
-        fits, hessian = [*fits, fit], following.hessian
+        fits.append(fit)
+        hessian = following.hessian
     gaps = [fit.gap for fit in fits if fit.gap is not None]
     return replace(
         next((fit for fit in fits if fit.status == "time_limit"), fits[0]),

@@ -19,7 +19,7 @@ LEAST_EXPONENT = -600.0  # slopes are taken no further out, so that underflow ca
 class Formula(NamedTuple):
     """One node of the tree. `degree` bounds the polynomial degree of its pieces."""
 
-    rule: Callable[..., Jet]
+    rule: Any  # a function that gives a Jet
     args: tuple["Formula", ...]
     degree: float
 

@@ -30,7 +30,7 @@ class Loss(Term):
     def structure(self, n: int) -> RowLoss | None:
         """The fast form for n rows, or None if the loss does not treat every row alike."""
         r = cp.Variable(n, name="r")
-        return read_loss(self.declared(r), r)
+        return read_loss(self.declared(r), r) if self.is_convex else None
 
     def declared(self, r: cp.Variable) -> cp.Expression:
         """Its expression, checked."""

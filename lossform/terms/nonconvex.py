@@ -45,9 +45,6 @@ class NonconvexLoss(Loss):
 
     is_convex = False
 
-    def structure(self, n: int) -> None:
-        return None
-
 
 @dataclass(frozen=True)
 class Redescending(NonconvexLoss):
@@ -217,6 +214,7 @@ def as_convex(loss: Loss, spread: float) -> Loss | None:
     try:
         f = _formula(loss(r), r)
         slopes = _slopes(f, spread * np.append(-PROBES[::-1], PROBES))
+        slopes = slopes[np.isfinite(slopes)]
         is_convex = (np.diff(slopes) >= -SLOPE_ROUNDING * np.abs(slopes[1:])).all()
         form = row_structure(f)
     except Unreadable:

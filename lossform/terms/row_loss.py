@@ -30,7 +30,7 @@ def of_rows(values: Any, index: Any) -> Any:
     return values[index] if isinstance(values, np.ndarray) else values
 
 
-def weighted_sum(values: Any, w: Array | None, n: int) -> float:
+def weighted_sum(values: Any, w: Array | None, n: int) -> Any:
     """Over n rows, of one number for all or of an array."""
     if not isinstance(values, np.ndarray):
         return values and values * (n if w is None else w.sum())

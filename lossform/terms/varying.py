@@ -21,7 +21,8 @@ MOST_LINES = 8  # in one maximum; the work of finding its kinks grows as their c
 def read_varying(expression: Any, r: cp.Variable) -> RowLoss | None:
     """For all the rows of r, with arrays for its parameters. None unless it is a sum of one term for each row."""
     kinks: list[PLQ] = []
-    lines, smooth, constant = [], [], 0.0
+    constant: Any = 0.0
+    lines, smooth = [], []
     try:
         for k, how, part in loss_parts(expression, r):
             if how != "sum" or part.shape != r.shape:
@@ -36,7 +37,8 @@ def read_varying(expression: Any, r: cp.Variable) -> RowLoss | None:
                     smooth.append((factor, node))
         if smooth:
             terms = [formula(node, r, edge=lambda inner: 0.0).times(factor) for factor, node in smooth + lines]
-            return RowLoss(tuple(kinks), ((1.0, Formula.sum(terms)),), constant=constant)
+            curve: Any = Formula.sum(terms)
+            return RowLoss(tuple(kinks), ((1.0, curve),), constant=constant)
         if not kinks:
             return None
         for slope, offset in (_times(factor, _lines(node, r)[0]) for factor, node in lines):  # these tilt a kink

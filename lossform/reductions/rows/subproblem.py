@@ -47,7 +47,7 @@ class Quadratic(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite(self.value + self.gradient.sum() + self.hessian.trace()))
+        return bool(np.isfinite(self.value + self.slope + self.gradient.sum() + self.hessian.trace()))
 
 
 class Rows(NamedTuple):
