@@ -11,6 +11,7 @@ from lossform.errors import Infeasible, InputError, LossformError, NoConsensus, 
 from lossform.model import Built, Model, fit
 from lossform.result import Fit
 from lossform.study.comparison import compare
+from lossform.study.groups import by_group
 from lossform.study.inference import Intervals, intervals
 from lossform.study.noncrossing import quantiles
 from lossform.study.paths import Fits, path
@@ -40,7 +41,7 @@ __all__ = [
     "LossformError", "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge",
     "Simplex", "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
     "Cauchy", "Nonconvex", "Tukey", "Welsch",
-    "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
+    "by_group", "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
 ]  # fmt: skip
 
 

@@ -76,7 +76,7 @@ class Fit:
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
-            if isinstance(value, np.ndarray):
+            if type(value) is np.ndarray and value.flags.writeable:
                 value.flags.writeable = False
 
     def __getitem__(self, column: Any) -> Any:

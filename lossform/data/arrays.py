@@ -22,9 +22,14 @@ def dense(A: Matrix) -> Array:
 
 def scale_rows(A: Matrix, factors: Array) -> Matrix:
     if isinstance(A, np.ndarray):
-        return A * factors[:, None]
+        return A * factors[..., None]
     A = sparse.csr_array(A)
     return sparse.csr_array((A.data * factors.repeat(np.diff(A.indptr)), A.indices.copy(), A.indptr.copy()), A.shape)
+
+
+def times(A: Matrix, x: Array) -> Array:
+    """A·x, or that of each pair in a stack."""
+    return A @ x if x.ndim == 1 else (A @ x[..., None])[..., 0]
 
 
 def row_max(A: Matrix) -> Array:

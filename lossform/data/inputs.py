@@ -176,3 +176,25 @@ def _column_values(column: Any, what: str) -> Array:
     if dtype.is_integer():  # Arrow refuses to round a large integer to a float, so NumPy does it
         return np.where(column.is_null().to_numpy(), np.nan, column.fill_null(0).to_numpy())
     return real_array(column.cast(nw.Float64).to_numpy(), what)
+
+
+def read_labels(given: Any, n: int, what: str) -> tuple[list[Any], Array]:
+    """The distinct labels in sorted order, and each row's place among them."""
+    series = nw.from_native(given, pass_through=True, series_only=True)
+    labels = np.asarray(given).reshape(-1)
+    if isinstance(series, nw.Series) and series.is_null().any():
+        is_missing = True
+    else:
+        is_missing = any(x is None or x != x for x in labels) if labels.dtype == object else (labels != labels).any()
+    if len(labels) != n or is_missing:
+        raise InputError(f"{what} must have a label for each of the {n} rows, with none missing.")
+    if labels.dtype != object:
+        distinct, places = np.unique(labels, return_inverse=True)
+        return list(distinct) if labels.dtype.kind in "mM" else distinct.tolist(), places
+    found = dict.fromkeys(labels)
+    try:
+        ordered = sorted(found)
+    except TypeError:  # numbers among text
+        ordered = sorted(found, key=str)
+    place = {label: i for i, label in enumerate(ordered)}
+    return ordered, np.fromiter(map(place.__getitem__, labels), np.intp, n)

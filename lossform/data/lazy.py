@@ -89,7 +89,7 @@ class LazyRows(Rows):
         pieces = zip(self.parts, starts, self.sizes, strict=False)
         return [(dask.delayed(_call)(work, part, start), size) for part, start, size in pieces if size]
 
-    def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> T:
+    def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T], width: int = 5) -> T:
         import dask
 
         results = [result for result, _ in self._each(visit, merge)]

@@ -153,12 +153,12 @@ class Rows:
         first = index.start or 0 if isinstance(index, slice) else 0
         return Block(X, y, _taken(self.w, index), self.start + first, _taken(self.tags, index))
 
-    def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T]) -> T:
+    def total(self, visit: Callable[[Block], T], merge: Callable[[list[T]], T], width: int = 5) -> T:
         """One pass: `visit` each block, and `merge` the results in the order of the rows.
 
-        Blocks are small enough to stay in the processor's cache between two products.
+        Blocks are small enough to stay in the processor's cache between two products, with `width` more numbers a row.
         """
-        size = max(BLOCK_NUMBERS // (self.p + 5), 2048) if isinstance(self.X, np.ndarray) else 2**14
+        size = max(BLOCK_NUMBERS // (self.p + width), 2048) if isinstance(self.X, np.ndarray) else 2**14
         parts: list[T] = []
         with np.errstate(all="ignore"):
             if self.n <= size:

@@ -108,8 +108,12 @@ class Problem:
         """With a fast form for a loss whose constants differ from row to row, if there is one."""
         if (loss := self.declared.loss.varying(self.m.n)) is None:
             return None
-        numbered = self.with_rows(replace(self.rows, tags=np.arange(self.rows.n)))
-        return numbered.with_declaration(replace(self.declared, loss=loss))
+        return self.numbered.with_declaration(replace(self.declared, loss=loss))
+
+    @cached_property
+    def numbered(self) -> "Problem":
+        """With each row tagged with its number."""
+        return self.with_rows(replace(self.rows, tags=np.arange(self.rows.n)))
 
     def with_declaration(self, declared: Declaration) -> "Problem":
         """A variant of the model that only its declaration describes."""

@@ -10,6 +10,7 @@ from lossform.certificate.witness import Solution
 from lossform.engine.problem import Problem
 from lossform.reductions.candidate import Candidate
 from lossform.result import Fit
+from lossform.terms.declaration import Declaration
 
 
 @np.errstate(all="ignore")
@@ -49,6 +50,11 @@ def _duals(solution: Solution) -> Any:
         entries = sum(next(of_bounds) / slope for _, slope in rule.bounds)
         dual = sparse.coo_array((entries, (listed.rows,)), shape=(rows.n,))
         values.append(dual.sum() if not rule.form.shape else dual if rows.lazy else dual.toarray())
+    return by_name(solution.regulariser.declared, values)
+
+
+def by_name(declared: Declaration, values: list[Any]) -> Any:
+    rules = declared.rules
     if all(rule.name is None for rule in rules):
         return values
     return {

@@ -9,6 +9,7 @@ from lossform.certificate.optimality import Certificate
 from lossform.data.threads import own_threads
 from lossform.engine import route
 from lossform.engine.explain import explain_infeasible, explain_stall, explain_unbounded, explain_unsupported
+from lossform.engine.many import fit_small
 from lossform.engine.problem import Problem
 from lossform.engine.report import report
 from lossform.errors import Infeasible, NotConverged, Unbounded
@@ -22,15 +23,20 @@ class Outcome(NamedTuple):
     fit: Fit
     candidate: Candidate
 
-    @property
-    def start(self) -> Start:
-        """For a similar model on the same data."""
-        return Start(self.fit.theta, self.candidate.hessian)
-
 
 def fit(problem: Problem, options: Options = Options(), theta: np.ndarray | None = None) -> Fit:
     """`theta` is the user's θ of a fit to a similar model."""
-    return solve(problem, options, None if theta is None else Start(theta)).fit
+    return fit_from(problem, options, None if theta is None else Start(theta))[0]
+
+
+def fit_from(problem: Problem, options: Options, start: Start | None) -> tuple[Fit, Start]:
+    """The fit, and a start for a similar model on the same data."""
+    if (small := fit_small(problem, options)) is not None:
+        route.logger.info("route %s", small.effort.route)
+        route.logger.info("optimal, with gap %.1e and violation %.1e", small.gap, small.violation)
+        return small, Start(small.theta)
+    found, candidate = solve(problem, options, start)
+    return found, Start(found.theta, candidate.hessian)
 
 
 def solve(problem: Problem, options: Options, start: Start | None = None) -> Outcome:

@@ -14,8 +14,7 @@ def solve(problem: Problem, options: Options = Options(), start: Start | None = 
     if not problem.terms.loss.is_convex:
         fit = fit_nonconvex(problem, options, start and start.theta)
         return fit, Start(fit.theta)
-    outcome = engine.solve(problem, options, start)
-    return outcome.fit, outcome.start
+    return engine.fit_from(problem, options, start)
 
 
 def fit(problem: Problem, options: Options = Options(), theta: Array | None = None) -> Fit:

@@ -1,12 +1,16 @@
 """lossform's own solver: it picks a method by the program's kinks. The polish finishes whatever this gives."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, times
 from lossform.solvers.interface import Answer, Request, Unsupported
 from lossform.solvers.interior_point import interior_point
+from lossform.solvers.normal import System
 from lossform.solvers.polish import polish
 from lossform.solvers.systems import system_of
+from lossform.terms.program import Program
 
 SHARP = 1e-3  # a row that changes its slope within this distance acts as a kink
 FEW_KINKS = 3  # for each variable, among which an active set is quickly guessed
@@ -35,14 +39,10 @@ def solve(request: Request) -> Answer:
         return start
     kinks = np.count_nonzero(program.smoothing * np.minimum(program.hi - program.lo, 1.0) <= SHARP)
     bends = program.P.diagonal().any() or program.smoothing.any()
-    if (
-        program.is_dense
-        and not program.cones
-        and bends
-        and kinks <= FEW_KINKS * len(program.c)
-        and (answer := active_set(request))
-    ):
-        return answer
+    if program.is_dense and not program.cones and bends and kinks <= FEW_KINKS * len(program.c):
+        guess = active_set(program, system_of(program), request.u)
+        if guess.has_settled:
+            return Answer(guess.z, guess.u, "optimal", guess.steps)
     if not kinks or (request.u.any() and request.error(0 * program.c, request.u) < WARM):
         return start
     if not (request.is_cold or options.rough) and np.median(np.abs(program.b)) < TIED:
@@ -55,28 +55,35 @@ def solve(request: Request) -> Answer:
     return interior_point(request, 10 * options.tol if options.rough else handover)
 
 
-def active_set(request: Request) -> Answer | None:
+class Guess(NamedTuple):
+    z: Array
+    u: Array
+    has_settled: Any  # for each program
+    steps: int
+
+
+def active_set(program: Program, system: System, u: Array, most_steps: int = MOST_GUESSES) -> Guess:
     """Guess each row's piece from its dual and residual, solve for that guess, and repeat until it stands.
 
-    This takes a few steps if the objective bends in every direction. None if it does not settle.
+    This takes a few steps if the objective bends in every direction, or if the start is near. It takes a stack too.
     """
-    program, system = request.program, system_of(request.program)
-    b, lo, hi, smoothing = program.b, program.lo, program.hi, program.smoothing
-    curvature = 1 / (smoothing + 1 / PENALTY)
+    lo, hi, smoothing = program.lo, program.hi, program.smoothing
+    curvature = np.where(hi > lo, 1 / (smoothing + 1 / PENALTY), 0.0)
     sigma = np.where(smoothing > 0, PENALTY * curvature, GUESS_STEP)
-    damping, shrink = np.full(len(program.c), DAMPING), 1 / (1 + sigma * smoothing)
-    z: Array = np.zeros(len(program.c))
-    u, r, pieces = request.u, b, None
-    for iteration in range(MOST_GUESSES):
-        x = shrink * (u + sigma * r)
-        last, pieces = pieces, np.where(x >= hi, 1, np.where(x <= lo, -1, 0))
-        if last is not None and (pieces == last).all():
-            return Answer(z, u, "optimal", iteration)
-        v, d = x.clip(lo, hi), np.where((pieces == 0) & (hi > lo), curvature, 0.0)
-        v += d * (b - smoothing * v)
-        z = system.factor(d, damping)(system.transposed(v) - program.c)
-        if not np.abs(z).max() < WILD_STEP:
+    damping, shrink = np.full(program.c.shape[-1], DAMPING), 1 / (1 + sigma * smoothing)
+    z, r, gradient = np.zeros(program.c.shape), program.b, program.c
+    x = shrink * (u + sigma * r)
+    high, low = x >= hi, x <= lo
+    for steps in range(1, most_steps + 1):  # noqa: B007
+        v, d = np.minimum(np.maximum(x, lo), hi), np.where(high | low, 0.0, curvature)
+        v += d * (r - smoothing * v)
+        step = system.factor(d, damping)(system.transposed(v) - gradient)
+        along = system.times(step)
+        z, u, r, gradient = z + step, v - d * along, r - along, gradient + times(program.P, step)
+        x, was_high, was_low = shrink * (u + sigma * r), high, low
+        high, low = x >= hi, x <= lo
+        is_tame = np.abs(z).max(axis=-1) < WILD_STEP
+        has_settled = is_tame & ((high == was_high) & (low == was_low)).all(axis=-1)
+        if (has_settled | ~is_tame).all():
             break
-        along = system.times(z)
-        u, r = v - d * along, b - along
-    return None
+    return Guess(z, u, has_settled, steps)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy.linalg.blas import dtrsv
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, times
 
 Solve = Callable[[Array], Array]
 
@@ -47,6 +47,25 @@ def cholesky(H: Array) -> Solve:
 
 def failed(rhs: Array) -> Array:
     return rhs * np.nan
+
+
+class StackedSystem(NamedTuple):
+    """Of a stack of programs."""
+
+    P: Array
+    A: Array
+
+    def times(self, z: Array) -> Array:
+        return (z[:, None] @ self.A.mT)[:, 0]
+
+    def transposed(self, u: Array) -> Array:
+        return times(self.A.mT, u)
+
+    def factor(self, d: Array, damping: Array, updates: Sequence[LowRank] = ()) -> Solve:
+        H = (self.A.mT * d[:, None]) @ self.A + self.P
+        diagonals = H.reshape(len(H), -1)[:, :: H.shape[1] + 1]
+        diagonals += SHIFTS[0] * diagonals + damping  # so that no pivot is exactly 0
+        return lambda rhs: np.linalg.solve(H, rhs[..., None])[..., 0]
 
 
 class DenseSystem(NamedTuple):

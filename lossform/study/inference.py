@@ -7,7 +7,7 @@ import numpy as np
 
 from lossform.compiler.regulariser import Regulariser
 from lossform.data.arrays import Array, dense, with_ones
-from lossform.data.inputs import read_new, require_same_index
+from lossform.data.inputs import read_labels, read_new, require_same_index
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import read_seed, require_count, require_flag, require_number
 from lossform.data.threads import own_threads
@@ -17,7 +17,7 @@ from lossform.errors import InputError
 from lossform.model import Model, require_model
 from lossform.result import Fit, binds, column_labels
 from lossform.study.bootstrap import bootstrap
-from lossform.study.sample import Sample, read_clusters
+from lossform.study.sample import Sample
 from lossform.study.sandwich import ON_KINK, sandwich
 from lossform.study.spread import Spread
 from lossform.table import Table
@@ -115,7 +115,7 @@ def intervals(
     require_same_index({"X": X, "cluster": cluster})
     counts = require_flag(counts, "counts")
     problem = require_model(model).on(read_in_memory(X, y, weights, "intervals"))
-    member = None if cluster is None else read_clusters(cluster, problem.rows.n)
+    member = None if cluster is None else read_labels(cluster, problem.rows.n, "cluster")[1]
     if member is not None and member.max() + 1 < LEAST_CLUSTERS:
         raise InputError(f"There are only {member.max() + 1} clusters, too few to resample. Give at least five.")
     problem.declared.require_alike("Intervals treat rows as a random sample")

@@ -8,7 +8,7 @@ import numpy as np
 
 from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
-from lossform.data.numbers import as_numbers
+from lossform.data.numbers import as_numbers, require_flag
 from lossform.engine import solve as engine
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
@@ -16,7 +16,7 @@ from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.result import Fit
 from lossform.solvers.interface import Options
-from lossform.study.paths import Fits
+from lossform.study.paths import Fits, follow
 from lossform.terms.constraints import Constraint, Limit
 from lossform.terms.losses import Quantile
 from lossform.terms.symbols import Symbols
@@ -31,6 +31,7 @@ def quantiles(
     intercept: bool = True,
     *,
     weights: Any = None,
+    noncrossing: bool = True,
     **how: Any,
 ) -> Fits:
     """One quantile fit for each τ, in the order given. No two cross at any row of X.
@@ -38,19 +39,22 @@ def quantiles(
     The τ nearest ½ is fitted freely. The others follow outward, each kept beyond its inner neighbour.
     `how` is as for `Model.fit`.
     """
+    noncrossing = require_flag(noncrossing, "noncrossing")
     given = as_numbers(taus, "taus").reshape(-1).tolist()
     if not given:
         raise InputError("taus is empty. Give numbers between 0 and 1, such as [0.1, 0.5, 0.9].")
     models = {tau: Model(Quantile(tau), penalty, constraints, intercept) for tau in sorted(given)}
     levels = list(models)
     middle = int(np.abs(np.array(levels) - 0.5).argmin())
-    problem = models[levels[middle]].on(read_in_memory(X, y, weights, "quantiles"))
-    fits: dict[float, Fit] = {}
-    for i in progress([*range(middle, len(levels)), *reversed(range(middle))], "quantiles"):
-        started, options, side = perf_counter(), read_options(**how), int(np.sign(i - middle))
-        problem = problem.with_terms(models[levels[i]].terms)
-        fit = _beyond(problem, options, fits[levels[i - side]], side) if side else engine.fit(problem, options)
-        fits[levels[i]] = timed(fit, started)
+    free = follow([model.terms for model in models.values()], rows := read_in_memory(X, y, weights, "quantiles"), how)
+    fits = dict(zip(levels, progress(free, "quantiles", len(levels)), strict=True))
+    problem = models[levels[middle]].on(rows)
+    for i in progress(
+        [*range(middle + 1, len(levels)), *reversed(range(middle))] if noncrossing else [], "no crossing"
+    ):
+        tau, side = levels[i], int(np.sign(i - middle))
+        started, problem = perf_counter() - fits[tau].seconds, problem.with_terms(models[tau].terms)
+        fits[tau] = timed(_beyond(problem, read_options(**how), fits[tau], fits[levels[i - side]], side), started)
     return Fits({"tau": given}, [fits[tau] for tau in given])
 
 
@@ -66,10 +70,9 @@ class _Beyond(Constraint):
         return [Limit("no crossing", -self.side * m.rows_of(self.X, intercept=1.0), -self.side * self.level)]
 
 
-def _beyond(problem: Problem, options: Options, neighbour: Fit, side: int) -> Fit:
+def _beyond(problem: Problem, options: Options, fit: Fit, neighbour: Fit, side: int) -> Fit:
     """Few rows ever bind, so add the worst crossings as constraints until there are none."""
     rows, terms, held = problem.rows, problem.terms, np.arange(0)
-    fit = engine.fit(problem, options, neighbour.theta)
     present = True if rows.w is None else rows.w > 0
     rounding = 1e-13 * np.median(np.abs(neighbour.residuals))
     while fit.status == "optimal":

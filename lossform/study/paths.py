@@ -11,11 +11,14 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
 from lossform.data.rows import Rows
+from lossform.engine import solve as engine
+from lossform.engine.many import fit_together
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.families import single
 from lossform.model import Model, read_options, require_model, timed
 from lossform.progress import progress
+from lossform.reductions.candidate import Start
 from lossform.result import Fit, column_labels
 from lossform.table import Table
 from lossform.terms.declaration import Terms
@@ -30,32 +33,34 @@ class Fits(Table):
         intercept: Their intercepts.
     """
 
-    def __init__(self, labels: Mapping[str, Any], fits: Sequence[Fit], notes: Sequence[str] = (), **extra: Any) -> None:
-        self.fits = tuple(fits)
-        self.coef, self.intercept = (
-            np.array([fit.coef for fit in fits]),
-            np.array([fit.intercept for fit in fits]),
-        )
-        columns = {
-            **labels,
-            **extra,
-            "objective": [fit.objective for fit in fits],
-            "(intercept)": self.intercept,
-        }
-        for name, values in zip(column_labels(fits[0].names, self.coef.shape[1]), self.coef.T, strict=True):
-            while name in columns:
+    def __init__(
+        self,
+        labels: Mapping[str, Any],
+        fits: Sequence[Fit | None],
+        notes: Sequence[str] = (),
+        names: list[str] | None = None,
+        after: Mapping[str, Any] | None = None,
+        **extra: Any,
+    ) -> None:
+        """The `extra` columns come before the coefficients, which have these `names`."""
+        self.fits: Any = tuple(fits)
+        names = column_labels(self.fits[0].names, len(self.fits[0].coef)) if names is None else names
+        self.coef = np.array([fit.coef if fit else np.full(len(names), np.nan) for fit in fits])
+        self.intercept = np.array([fit.intercept if fit else np.nan for fit in fits])
+        objectives = [fit.objective if fit else np.nan for fit in fits]
+        columns = {**labels, **extra, "objective": objectives, "(intercept)": self.intercept}
+        for name, values in zip(names, self.coef.T, strict=True):
+            while name in columns or name in (after or ()):
                 name = f"coef {name}"
             columns[name] = values
-        unfinished = [
-            f"Row {i} has status {fit.status}."
-            for i, fit in enumerate(fits)
-            if fit.status not in ("optimal", "stationary")
-        ]
-        super().__init__(columns, notes=[*notes, *unfinished])
+        unfinished = [(i, fit) for i, fit in enumerate(fits) if fit and fit.status not in ("optimal", "stationary")]
+        notes = [*notes, *(f"Row {i} has status {fit.status}." for i, fit in unfinished if "status" not in extra)]
+        super().__init__(columns | dict(after or {}), notes=notes)
 
     def predict(self, X: Any) -> Array:
         """Rows of X × fits."""
-        return np.column_stack([fit.predict(X) for fit in self.fits])
+        found = [fit and np.asarray(fit.predict(X)) for fit in self.fits]
+        return np.column_stack(np.broadcast_arrays(*(np.nan if values is None else values for values in found)))
 
 
 def path(models: Any, X: Any, y: Any, *, weights: Any = None, **how: Any) -> Fits:
@@ -69,15 +74,23 @@ def path(models: Any, X: Any, y: Any, *, weights: Any = None, **how: Any) -> Fit
 
 
 def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Iterator[Fit]:
-    thetas: list[Array] = []
-    problem, start = None, None
+    """Those that can are solved together. Each of the others starts from the fits before it."""
+    started, problems = perf_counter(), []
     for terms in sequence:
-        started = perf_counter()
-        problem = problem.with_terms(terms) if problem else Problem.of(terms, rows)
-        # A loss that is not convex starts afresh, or its fit would depend on the order.
-        fit, start = single.solve(problem, read_options(**how), start if terms.loss.is_convex else None)
+        problems.append(problems[-1].with_terms(terms) if problems else Problem.of(terms, rows))
+    yield from follow_problems(problems, how, started)
+
+
+def follow_problems(problems: Sequence[Problem], how: Mapping[str, Any], started: float) -> Iterator[Fit]:
+    options, thetas, start = read_options(**how), [], None
+    together = fit_together(problems, options, lambda i: engine.fit(problems[i], options).theta)
+    share = (perf_counter() - started) / len(problems)
+    for problem, fit in zip(problems, together, strict=True):
+        started = perf_counter() - share
+        if fit is None:  # a loss that is not convex starts afresh, or its fit would depend on the order
+            fit, start = single.solve(problem, read_options(**how), start if problem.terms.loss.is_convex else None)
         thetas.append(fit.theta)
-        start = start._replace(theta=_next_guess(thetas))
+        start = Start(_next_guess(thetas), start and start.hessian)
         yield timed(fit, started)
 
 

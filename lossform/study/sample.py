@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import Array
 from lossform.data.rows import Block, Rows
 from lossform.data.survey import Survey, leverage
-from lossform.errors import InputError
 
 CHUNK_NUMBERS = 2**22  # of a rows × coefficients array, at a time
 FEW_UNITS = 5  # a coefficient that rests on more cannot hinge on two of them
@@ -112,13 +109,3 @@ class Sample:
         Z = self.rows.block(index).project(self.whiten) * np.sqrt(weights[index, None])
         _, values, directions = np.linalg.svd(Z, full_matrices=False)
         return directions[values**2 > 1 - LOST].T
-
-
-def read_clusters(cluster: Any, n: int) -> Array:
-    """Each row's cluster, numbered from 0."""
-    series = nw.from_native(cluster, pass_through=True, series_only=True)
-    labels = np.asarray(cluster).reshape(-1)
-    missing = series.is_null().any() if isinstance(series, nw.Series) else any(x is None or x != x for x in labels)
-    if len(labels) != n or missing:
-        raise InputError(f"cluster must have a label for each of the {n} rows, with none missing.")
-    return np.unique(labels.astype(str), return_inverse=True)[1]

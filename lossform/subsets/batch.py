@@ -1,30 +1,29 @@
 """One model fitted to many small sets of rows at once.
 
-Least squares, with or without a ridge, is batched linear algebra. Anything else is stacked into one
-block-diagonal program, so the user's terms are compiled once and a backend is called once a batch.
+Least squares, with or without a ridge, is batched linear algebra. Anything else is a stack of programs, so the
+user's terms are compiled once.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
-from scipy import sparse
 
 from lossform.data.arrays import TINY, Array, dense
 from lossform.data.rows import Block
 from lossform.data.survey import Survey, shape_of
 from lossform.reductions.rows.scaled import standardise, typical_slope
-from lossform.result import Effort
-from lossform.solvers import dispatch
-from lossform.solvers.interface import Options, Request
-from lossform.terms.cones import infeasibility
+from lossform.solvers.interface import Options
+from lossform.solvers.stacked import solve_stack
+from lossform.terms.cones import polar
 from lossform.terms.declaration import Declaration
 from lossform.terms.program import Program
 from lossform.terms.row_loss import PLQ, RowLoss
+from lossform.terms.stacks import stack_of, with_rows
 
-STACKED_NUMBERS = 150_000  # entries in one stacked program
-MOST_POLISHED = 40  # sets in one program; more are only starting points
-ROUGH_ERROR = 1e-4  # that a starting point may have
+STACKED_NUMBERS = 500_000  # entries in one stack
+MOST_POLISHED = 40  # sets in one stack; more are only starting points
 RIDGE = 1e-13  # of a Gram matrix's diagonal: just above its rounding
 FAR_SPREADS = 30  # beyond which a row of X is an outlier
 KNOTS = 4.0 ** np.arange(-2, 3)  # in spreads of y, between which a curve's slope is interpolated
@@ -61,7 +60,7 @@ class Batch:
         """As a mean over rows, and in the units of ½r²."""
         if not self.declared.costs:
             return np.zeros(len(z))
-        return np.array([self.program.value(line) for line in z]) * (self.spread / self._slope(self.spread))
+        return self._regularisers(len(z)).value(z) * (self.spread / self._slope(self.spread))
 
     def fit(self, Z: Array, y: Array) -> Array:
         """The model's fit to each set of rows: Z is sets × rows × columns."""
@@ -83,8 +82,24 @@ class Batch:
         if row_loss.is_quadratic and row_loss.is_sum and not row_loss.linear:
             z[redo] = self.squares(Z.mT @ Z / size, (y[:, None] @ Z)[:, 0] / size)
         else:
-            z[redo] = self._stacked(*_rows_of(row_loss, Z, y, self.spread), np.abs(y).max(axis=1))
+            z[redo] = self._in_parts(partial(self._fit_rows, _piecewise(row_loss, self.spread)), Z, y)
         return z
+
+    def _in_parts(self, solve: Callable[[Array, Array], Array], matrices: Array, vectors: Array) -> Array:
+        numbers = len(vectors) * (vectors.shape[1] + len(self.program.b) + self.k) * len(self.program.c)
+        parts = np.array_split(np.arange(len(vectors)), min(-(-numbers // STACKED_NUMBERS), len(vectors)))
+        return np.concatenate([solve(matrices[part], vectors[part]) for part in parts])
+
+    def _fit_rows(self, loss: RowLoss, Z: Array, y: Array) -> Array:
+        stack = with_rows(self._regularisers(len(y)), loss, Z, y, np.full(y.shape, 1 / y.shape[1]))
+        return self._solved(stack, np.abs(y).max(axis=1), self._slope)
+
+    def _fit_squares(self, curvature: float, G: Array, g: Array) -> Array:
+        stack = self._regularisers(len(g))
+        stack.P[:, : self.k, : self.k] += G
+        stack.c[:, : self.k] -= g
+        sizes = np.abs(g).max(axis=1) / np.maximum(np.abs(G).max(axis=(1, 2)), curvature)
+        return self._solved(stack, sizes, lambda unit: curvature * unit)
 
     def squares(self, G: Array, g: Array, start: Array | None = None) -> Array:
         """Minimise ½sᵀGs − gᵀs with the model's penalty and constraints, in the step s from `start`.
@@ -101,46 +116,32 @@ class Batch:
         z = np.pad(z, ((0, 0), (0, len(regulariser.c) - k)))
         if redo.any():
             g = g[redo] + (G[redo] @ z0[redo, :, None])[..., 0]
-            none = Program.empty(k)._replace(P=G[redo], c=-g, A=np.empty((len(g), 0, k)), b=np.empty((len(g), 0)))
-            z[redo] = self._stacked(
-                none, 0, np.abs(g).max(axis=1) / np.maximum(np.abs(G[redo]).max(axis=(1, 2)), curvature)
-            )
+            z[redo] = self._in_parts(partial(self._fit_squares, curvature), G[redo], g)
         return z
 
     def _infeasible(self, z: Array) -> Array:
         """Which fits break a constraint; all, if the regulariser has variables of its own to set."""
         regulariser = self.program
-        if len(regulariser.c) > self.k or regulariser.cones:
+        if len(regulariser.c) > self.k:
             return np.ones(len(z), dtype=bool)
-        return np.count_nonzero(infeasibility(regulariser, regulariser.b - z @ dense(regulariser.A).T), axis=1) > 0
+        r = regulariser.b - z @ dense(regulariser.A).T
+        constraints = regulariser.constraints()
+        excess = r.clip(constraints.lo, constraints.hi)
+        for group in regulariser.cones:
+            alpha = None if group.alpha is None else np.tile(group.alpha, len(z))
+            lines = r[:, group.rows].reshape(-1, group.rows.shape[1])
+            excess[:, group.rows] = polar(group._replace(alpha=alpha), lines).reshape(len(z), *group.rows.shape)
+        return excess.any(axis=1)
 
-    def _stacked(self, own: Program, extra: int, sizes: Array) -> Array:
-        """Solve regulariser + own for each set. `own` has a leading axis of sets, and `extra` variables after z."""
-        count, width = len(own.c), len(self.program.c)
-        step = max(STACKED_NUMBERS // ((own.A.shape[1] + len(self.program.b) + self.k) * self.k), 1)
-        solved = []
-        slope = cache(self._slope if own.A.shape[1] else lambda unit: self._slope(self.spread) * unit / self.spread)
-        for first in range(0, count, step):
-            part = own._replace(**{name: getattr(own, name)[first : first + step] for name in ("P", "c", "A", "b")})
-            units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes[first : first + step] / self.spread, 1.0)) / 2)
-            program = _block_diagonal(self.program, part, extra, units, np.array([slope(unit) for unit in units]))
-            k = len(program.c)
-            options = Options(rough=len(units) > MOST_POLISHED)
-            request = Request.of(program, options)
-            answer = next(
-                (
-                    found
-                    for found in dispatch.answers(request, Effort())
-                    if found.z is not None and found.error < ROUGH_ERROR
-                ),
-                None,
-            )
-            z = np.full(k, np.nan) if answer is None or answer.z is None else answer.z
-            solved.append(z.reshape(len(units), width + extra)[:, :width] * units[:, None])
-            if self.options.seconds_left < 0:
-                break
-        z = np.concatenate(solved)
-        return np.pad(z, ((0, count - len(z)), (0, 0)), constant_values=np.nan)
+    def _solved(self, stack: Program, sizes: Array, slopes: Callable[[float], float]) -> Array:
+        """Each program in units that suit the size of its solution, and the loss's slope at that size."""
+        units = self.spread * 4 ** np.ceil(np.log2(np.maximum(sizes / self.spread, 1.0)) / 2)
+        scaled = stack.in_units(units[:, None], np.array(list(map(cache(slopes), units)))[:, None])
+        options = self.options._replace(rough=len(units) > MOST_POLISHED)
+        return solve_stack(scaled, np.zeros(scaled.b.shape), options).z[:, : len(self.program.c)] * units[:, None]
+
+    def _regularisers(self, count: int) -> Program:
+        return stack_of([self.program.densified()], count)
 
 
 def solve_each(A: Array, b: Array) -> Array:
@@ -160,24 +161,10 @@ def least_squares(G: Array, g: Array) -> Array:
     return np.linalg.solve(G, g.reshape(*G.shape[:2], -1)).reshape(g.shape)
 
 
-def _rows_of(row_loss: RowLoss, Z: Array, y: Array, spread: float) -> tuple[Program, int]:
-    """Each set's loss as PLQ rows, and how many variables that adds. A smooth maximum counts as a sharp one."""
-    count, size, k = Z.shape
-    plqs, linear = row_loss.plqs, row_loss.linear
-    if row_loss.curves:
-        interpolant = _interpolant(row_loss, spread)
-        plqs, linear = plqs + interpolant.plqs, linear + interpolant.linear
-    rows = [(1.0, 0.0, PLQ(lo / size, hi / size, knot, smoothing * size)) for lo, hi, knot, smoothing in plqs]
-    maximum = row_loss.sharpened().maximum / size
-    rows += [(sign, 1.0, PLQ(0.0, np.inf)) for sign in (1.0, -1.0) if maximum]
-    extra = int(bool(maximum))
-    A = np.concatenate(
-        [np.concatenate([sign * Z, np.full((count, size, extra), t)], axis=2) for sign, t, _ in rows], axis=1
-    )
-    b = np.concatenate([sign * y - plq.knot for sign, _, plq in rows], axis=1)
-    lo, hi, _, smoothing = np.repeat([plq for _, _, plq in rows], size, axis=0).T
-    c = np.column_stack([-linear * Z.mean(axis=1), np.full((count, extra), maximum)])
-    return Program(np.zeros((count, k + extra, k + extra)), c, A, b, lo, hi, smoothing), extra
+def _piecewise(loss: RowLoss, spread: float) -> RowLoss:
+    """With its curves interpolated, and a smooth maximum as a sharp one."""
+    curves = _interpolant(loss, spread) if loss.curves else RowLoss()
+    return RowLoss(loss.plqs, linear=loss.linear, maximum=loss.sharpened().maximum) + curves
 
 
 def _interpolant(loss: RowLoss, spread: float) -> RowLoss:
@@ -192,49 +179,6 @@ def _interpolant(loss: RowLoss, spread: float) -> RowLoss:
             if side * rise > RIDGE * np.abs(slopes).max():
                 plqs.append(PLQ(min(end, 0.0), max(end, 0.0), knot, width / rise))
     return RowLoss(tuple(plqs), linear=middle)
-
-
-def _block_diagonal(regulariser: Program, own: Program, extra: int, units: Array, dual_units: Array) -> Program:
-    """A copy of the regulariser beside each set's own program, each in its own units."""
-    count, m, k_own = own.A.shape
-    shared = k_own - extra
-    width, height = len(regulariser.c) + k_own - shared, len(regulariser.b) + m
-    place = np.r_[:shared, len(regulariser.c) : width]
-    P, A, c = np.zeros((count, width, width)), np.zeros((count, height, width)), np.zeros((count, width))
-    columns, rows = len(regulariser.c), len(regulariser.b)
-    P[:, :columns, :columns] = dense(regulariser.P)
-    A[:, :rows, :columns] = dense(regulariser.A)
-    c[:, :columns] = regulariser.c
-    P[:, place[:, None], place] += own.P
-    A[:, len(regulariser.b) :, place] = own.A
-    c[:, place] += own.c
-    b = np.column_stack([np.tile(regulariser.b, (count, 1)), own.b])
-    lo, hi, smoothing = (
-        np.append(getattr(regulariser, name), getattr(own, name)) for name in ("lo", "hi", "smoothing")
-    )
-    unit, dual_unit = units[:, None], dual_units[:, None]
-    offsets = height * np.arange(count)[:, None, None]
-    cones = tuple(
-        group._replace(
-            rows=(group.rows + offsets).reshape(-1, group.rows.shape[1]),
-            alpha=None if group.alpha is None else np.tile(group.alpha, count),
-        )
-        for group in regulariser.cones
-    )
-    b, lo, hi, smoothing = (
-        values.ravel() for values in (b / unit, lo / dual_unit, hi / dual_unit, smoothing * dual_unit / unit)
-    )
-    return Program(
-        _diagonal(P * (unit / dual_unit)[..., None]), (c / dual_unit).ravel(), _diagonal(A), b, lo, hi, smoothing, cones
-    )
-
-
-def _diagonal(blocks: Array) -> Array:
-    count, m, k = blocks.shape
-    if count == 1:
-        return blocks[0]
-    which, i, j = blocks.nonzero()
-    return sparse.csr_array((blocks[which, i, j], (which * m + i, which * k + j)), shape=(count * m, count * k))
 
 
 def _ignoring_far_rows(survey: Survey, intercept: bool) -> Survey:

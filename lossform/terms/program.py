@@ -1,14 +1,17 @@
 """The standard form in which terms describe themselves and backends receive their work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import TINY, Array, Matrix, dense, scale_rows
+from lossform.data.arrays import TINY, Array, Matrix, dense, scale_rows, times
 
 NONE = np.empty(0, dtype=np.intp)
+
+
+ARRAYS = ("P", "c", "A", "b", "lo", "hi", "smoothing")  # of a program
 
 
 class Cones(NamedTuple):
@@ -27,6 +30,8 @@ class Program(NamedTuple):
     The box [−1, 1] gives |r|, and Huber's loss if it is smoothed. (−∞, 0] gives the constraint r ≥ 0, and
     (−∞, ∞) gives r = 0. The rows in `cones` have that last box, but must lie in their cone instead.
     The maximiser u is the dual variable; at the solution, Pz + c = Aᵀu.
+
+    A *stack* is many dense programs of one shape, with a leading axis on each array.
     """
 
     P: Matrix
@@ -79,6 +84,14 @@ class Program(NamedTuple):
     def is_dense(self) -> bool:
         return isinstance(self.A, np.ndarray)
 
+    @property
+    def has_quadratic(self) -> bool:
+        return bool((self.P if self.P.ndim > 2 else self.P.diagonal()).any())
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Program":
+        """With the function applied to each array of a stack, as to pick some of its programs."""
+        return self._replace(**{name: function(getattr(self, name)) for name in ARRAYS})
+
     def densified(self) -> "Program":
         return self if self.is_dense else self._replace(P=dense(self.P), A=dense(self.A))
 
@@ -121,7 +134,7 @@ class Program(NamedTuple):
 
     def centred(self, z: Array) -> "Program":
         """The program in the step from z."""
-        return self._replace(c=self.c + self.P @ z, b=self.b - self.A @ z)
+        return self._replace(c=self.c + times(self.P, z), b=self.b - times(self.A, z))
 
     def with_rows_scaled(self, factors: Array) -> "Program":
         """The same problem with r·factors for r; its duals are u/factors."""
@@ -133,16 +146,17 @@ class Program(NamedTuple):
             smoothing=self.smoothing * factors**2,
         )
 
-    def in_units(self, unit: float, dual_unit: float) -> "Program":
-        """The same problem with z and r counted in `unit`, and u in `dual_unit`."""
+    def in_units(self, unit: Any, dual_unit: Any) -> "Program":
+        """The same problem with z and r counted in `unit`, and u in `dual_unit`. For a stack, these are columns."""
+        ratio = unit / dual_unit
         return self._replace(
-            P=self.P * (unit / dual_unit),
+            P=self.P * (ratio[..., None] if self.P.ndim > 2 else ratio),
             c=self.c / dual_unit,
             b=self.b / unit,
             lo=self.lo / dual_unit,
             hi=self.hi / dual_unit,
             smoothing=self.smoothing * (dual_unit / unit),
-            grain=self.grain / unit,
+            grain=self.grain / unit if len(self.grain) else self.grain,
         )
 
     @property
@@ -160,7 +174,7 @@ class Program(NamedTuple):
         return (r / (self.smoothing + TINY)).clip(self.lo, self.hi)
 
     def in_cone(self) -> Array:
-        mask = np.zeros(len(self.b), dtype=bool)
+        mask = np.zeros(self.b.shape[-1], dtype=bool)
         for group in self.cones:
             mask[group.rows] = True
         return mask
@@ -176,12 +190,12 @@ class Program(NamedTuple):
         """The largest finite slope of each row's function."""
         return np.maximum(np.where(self.hi < np.inf, self.hi, 0.0), np.where(self.lo > -np.inf, -self.lo, 0.0))
 
-    def value(self, z: Array) -> float:
+    def value(self, z: Array) -> Any:
         """The objective, taking the constraints as met."""
-        r = self.b - self.A @ z
+        r = self.b - times(self.A, z)
         is_constraint = (self.smoothing == 0) & np.isinf(np.where(r > 0, self.hi, self.lo))
         u = np.where(is_constraint, 0.0, self.slopes(r))
-        return float(z @ (self.P @ z / 2 + self.c) + u @ (r - self.smoothing * u / 2))
+        return np.vecdot(z, times(self.P, z) / 2 + self.c) + np.vecdot(u, r - self.smoothing * u / 2)
 
 
 def _dense_stack(programs: Sequence[Program], places: list[Array], k: int) -> tuple[Array, Array]:

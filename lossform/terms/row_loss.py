@@ -41,7 +41,7 @@ class PLQ(NamedTuple):
     """A piecewise linear-quadratic function: the maximum of u·(r − knot) − ½·smoothing·u² over lo ≤ u ≤ hi.
 
     Its slope goes from `lo` to `hi`: at once (a kink), or at the rate 1/smoothing.
-    A kink's `lo`, `hi` and `knot` may be arrays, with one entry a row.
+    Its parameters may be arrays, with one entry a row, or a line for each problem in a stack.
     """
 
     lo: Any
@@ -51,14 +51,14 @@ class PLQ(NamedTuple):
 
     @property
     def is_kink(self) -> bool:
-        return not self.smoothing
+        return not isinstance(self.smoothing, np.ndarray) and not self.smoothing
 
     def distance(self, r: Array) -> Array:
         return r - self.knot if isinstance(self.knot, np.ndarray) or self.knot else r
 
     def slope(self, r: Array) -> Array:
         unclipped = self.distance(r)
-        if self.smoothing != 1:
+        if isinstance(self.smoothing, np.ndarray) or self.smoothing != 1:
             unclipped = unclipped * (STEP if self.is_kink else 1 / self.smoothing)
         return unclipped.clip(self.lo, self.hi)
 
@@ -66,10 +66,11 @@ class PLQ(NamedTuple):
         u = self.slope(r)
         return u * (self.distance(r) - self.smoothing / 2 * u)
 
-    def total(self, r: Array, u: Array, w: Array | None) -> float:
-        """Σ w·value(r), given the slopes u."""
+    def total(self, r: Array, u: Array, w: Array | None) -> Any:
+        """Σ w·value(r) along the last axis, given the slopes u."""
         weighted = u if w is None else w * u
-        return weighted @ self.distance(r) - (0.0 if self.is_kink else self.smoothing / 2 * (weighted @ u))
+        total = np.vecdot(weighted, self.distance(r))
+        return total if self.is_kink else total - np.squeeze(self.smoothing) / 2 * np.vecdot(weighted, u)
 
     def curvature(self, slope: Array) -> Array | float:
         if self.is_kink:

@@ -4,6 +4,7 @@ Of several, it is the one that is reached from least squares (s = ∞). If that 
 """
 
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
@@ -90,20 +91,24 @@ def _between(under: Iterate, over: Iterate, s: float) -> Iterator[Proposal]:
 
 
 class Secant:
-    """The iteration s ← median(s), sped up by secants."""
+    """The iteration s ← median(s), sped up by secants. s may be an array, with an entry for each problem."""
 
     def __init__(self) -> None:
-        self.last: tuple[float, float] | None = None
-        self.low, self.high = 0.0, np.inf  # the median is above s at `low`, and below it at `high`
-        self.slope = np.nan
+        self.last: tuple[Any, Any] | None = None
+        self.low: Any = 0.0  # the median is above s there
+        self.high: Any = np.inf  # and below it there
+        self.slope: Any = np.nan
 
-    def next(self, s: float, median: float) -> float:
-        self.low, self.high = (s, self.high) if median > s else (self.low, s)
-        new, (last_s, last_median) = median, self.last or (s, median)
-        if last_s != s:
-            slope = (median - last_median) / (s - last_s)
-            leap = STRAIGHT_LEAP if abs(slope - self.slope) < STRAIGHT else LEAP
-            secant = s + (median - s) / (1 - slope) if slope < 1 else np.inf if median > s else 0.0
-            new, self.slope = float(np.clip(secant, min(median, s * leap), max(median, s / LEAP))), slope
+    def next(self, s: Any, median: Any) -> Any:
+        rises, new = np.greater(median, s), median
+        self.low, self.high = np.where(rises, s, self.low), np.where(rises, self.high, s)
+        if self.last is not None:
+            last_s, last_median = self.last
+            slope = np.divide(median - last_median, s - last_s)
+            leap = np.where(np.abs(slope - self.slope) < STRAIGHT, STRAIGHT_LEAP, LEAP)
+            secant = np.where(slope < 1, s + (median - s) / (1 - slope), np.where(rises, np.inf, 0.0))
+            secant = np.minimum(np.maximum(secant, np.minimum(median, s * leap)), np.maximum(median, s / LEAP))
+            new, self.slope = np.where(s != last_s, secant, median), slope
         self.last = s, median
-        return new if self.low < new < self.high or not (new or self.low) else (self.low + self.high) / 2
+        is_inside = ((self.low < new) & (new < self.high)) | ((new == 0) & (self.low == 0))
+        return np.where(is_inside, new, (self.low + self.high) / 2)[()]

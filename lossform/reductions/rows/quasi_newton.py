@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lossform.data.arrays import TINY, Array
+from lossform.data.arrays import TINY, Array, times
 from lossform.data.rows import Block
 from lossform.data.survey import is_small
 from lossform.reductions.rows.iterate import Iterate
@@ -74,7 +74,7 @@ def quasi_newton(
             yield Proposal(trial, trial.point, hessian=H)
         trial, worse = moved, _is_worse(iterate, moved, change @ s > 2 * (s @ H @ s), follows)
         is_far = s @ s > iterate.scale.median**2
-        H = sampled_hessian(trial) if is_far and not worse else _bfgs(H, s, change)
+        H = sampled_hessian(trial) if is_far and not worse else bfgs(H, s, change)
         setbacks += _setback(iterate, trial, worse)
         iterate, last_gradient = iterate if worse and not follows else trial, gradient + TINY
         if setbacks >= MOST_SETBACKS:
@@ -111,13 +111,13 @@ def near_enough(iterate: Iterate) -> float:
     return (BAND_SHARE if problem.survey.even else UNEVEN_BAND_SHARE * balance) * absorbed
 
 
-def _bfgs(H: Array, s: Array, change: Array) -> Array:
-    """The update for a step s and the gradient's change."""
-    Hs = H @ s
-    if not s @ Hs > 0:
-        return H
-    change = change if change @ s > LEAST_SECANT * (s @ Hs) else LEAST_SECANT * Hs
-    return H + np.outer(change, change) / (change @ s) - np.outer(Hs, Hs) / (s @ Hs)
+def bfgs(H: Array, s: Array, change: Array) -> Array:
+    """The update for a step s and the gradient's change; or those of a stack."""
+    Hs = times(H, s)
+    predicted = np.vecdot(s, Hs)[..., None]
+    change = np.where(np.vecdot(change, s)[..., None] > LEAST_SECANT * predicted, change, LEAST_SECANT * Hs)
+    gained = change[..., None] * (change / np.vecdot(change, s)[..., None])[..., None, :]
+    return np.where(predicted[..., None] > 0, H + gained - Hs[..., None] * (Hs / predicted)[..., None, :], H)
 
 
 def _first_hessian(iterate: Iterate, last: Array | None, finishes: bool) -> Array:

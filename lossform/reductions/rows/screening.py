@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.data.rows import Rows
 from lossform.data.survey import is_small
 from lossform.reductions.rows.fold import NO_BAND, Rule
 from lossform.reductions.rows.iterate import Iterate, evaluate
@@ -16,6 +17,10 @@ BAND_ROWS = 2.5  # times (p²n)^⅓, which is the order of the rows that a smoot
 WIDENING = 2.5  # of the band, after a step that it could not hold
 ON_BREAK = 1e-9  # of y's spread: further than the error of an exact step
 MOST_PINNED = 5000  # rows at the bounds, beyond which the furthest are let go
+
+
+def band_size(rows: Rows) -> float:
+    return BAND_ROWS * ((rows.p + 3) ** 2 * rows.n) ** (1 / 3)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Screening:
         rows = problem.survey.rows
         worst = max(60, min(4 * rows.p, rows.p + 200))  # a few times the p + 1 that can bind
         few = is_small(rows) and (problem.row_loss.is_sum or rows.n < 5 * worst)
-        count = BAND_ROWS * ((rows.p + 3) ** 2 * rows.n) ** (1 / 3) if problem.options.reduce and not few else np.inf
+        count = band_size(rows) if problem.options.reduce and not few else np.inf
         return cls(problem, count, worst, by_leverage=not problem.survey.even)
 
     @property

@@ -1,0 +1,104 @@
+"""One model fitted to each group of the rows."""
+
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+
+from lossform.data.arrays import Array
+from lossform.data.inputs import read_labels, read_rows, require_same_index, require_some_weight
+from lossform.data.lazy import is_lazy
+from lossform.data.rows import Rows, require_finite
+from lossform.engine.many import fit_groups
+from lossform.engine.problem import Problem
+from lossform.errors import Infeasible, InputError, LossformError, NotConverged, Unbounded
+from lossform.families import single
+from lossform.model import Model, read_options, require_model, timed
+from lossform.progress import progress
+from lossform.result import Fit, column_labels
+from lossform.study.paths import Fits
+from lossform.terms.declaration import Terms
+from lossform.terms.losses import ResponseLoss, WithForm, added
+from lossform.terms.reading import loss_parts
+from lossform.terms.trees import reapplied
+
+STATUSES = {InputError: "refused", Infeasible: "infeasible", Unbounded: "unbounded", NotConverged: "not_converged"}
+
+
+def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, **how: Any) -> Fits:
+    """One row for each group, in sorted order. `how` is as for `Model.fit`; a `time_limit` is for each group.
+
+    A group that cannot be fitted has NaN for its coefficients and None in `.fits`, and its row gives the reason.
+
+    Args:
+        groups: One label a row.
+    """
+    started, options, terms = perf_counter(), read_options(**how), require_model(model).terms
+    if any(map(is_lazy, (X, y, weights, groups))):
+        raise InputError("by_group needs all the rows at once. Call compute() on the data.")
+    rows = read_rows(X, y, weights)
+    require_same_index({"X": X, "y": y, "groups": groups})
+    labels, member = read_labels(groups, rows.n, "groups")
+    sizes = np.bincount(member)
+    members = np.split(member.argsort(kind="stable"), sizes.cumsum()[:-1])
+    shared = _for_any_size(terms, rows)
+    fits: list[Fit | None] = [None] * len(labels)
+    failures: dict[int, LossformError] = {}
+    with progress(None, "groups", len(labels)) as bar:
+        for i, fit in fit_groups(shared, rows, members, options) if shared else ():
+            fits[i] = fit
+            bar.update()
+        share = (perf_counter() - started) / len(labels)
+        for i, index in enumerate(members):
+            if (fit := fits[i]) is not None:
+                vars(fit)["seconds"] = share  # it is not yet the user's, and a copy would cost as much as the fit
+                continue
+            try:
+                fits[i] = _fit_alone(terms, shared, rows, index, how)
+            except LossformError as error:
+                failures[i] = error
+            bar.update()
+    if len(failures) == len(labels) and all(isinstance(error, InputError) for error in failures.values()):
+        raise failures[0]
+    status = [fit.status if fit else STATUSES[type(failures[i])] for i, fit in enumerate(fits)]
+    reasons = {"reason": [str(failures.get(i, "")) for i in range(len(labels))]} if failures else {}
+    return Fits(
+        {"group": labels}, fits, names=column_labels(rows.names, rows.p), after=reasons, rows=sizes, status=status
+    )
+
+
+def _for_any_size(terms: Terms, rows: Rows) -> Problem | None:
+    """The model with its functions called once for all groups; None if some term depends on the rows."""
+    if isinstance(terms.loss, ResponseLoss) or not terms.loss.is_convex:
+        return None
+    problem = Problem.of(terms, rows)
+    declared, r = problem.declared, cp.Variable(rows.n + 1)
+    if declared.coupling_term() or declared.bounds:
+        return None
+    if declared.loss.is_built_in:
+        return problem
+    form, other = declared.row_loss, None if declared.loss.needs_scale else declared.loss.structure(r.size)
+    probes = np.geomspace(1e-9, 1e9, 19) * np.cos(np.arange(19))
+    with np.errstate(all="ignore"):
+        if not (
+            form
+            and other
+            and form.is_sum
+            and not form.offset
+            and np.array_equal(form.values(probes), other.values(probes))
+        ):
+            return None  # as with cp.mean
+    by_row = added([k * part for k, _, part in loss_parts(declared.loss.declared(r), r)])
+    loss = WithForm(declared.loss, form, lambda tags, residuals: reapplied(by_row, r, residuals))
+    return problem.with_declaration(replace(declared, loss=loss))
+
+
+def _fit_alone(terms: Terms, shared: Problem | None, rows: Rows, index: Array, how: dict[str, Any]) -> Fit:
+    started, group = perf_counter(), rows.take(index)
+    require_finite(group.X, "X", rows.names, index)
+    require_finite(group.y, "y", rows=index)
+    require_some_weight(group.weight)
+    problem = shared.with_rows(group) if shared and shared.m.is_dense else Problem.of(terms, group)
+    return timed(single.fit(problem, read_options(**how)), started)
