@@ -85,8 +85,6 @@ def shapes():
             2,
             active=20,
         )
-    yield case("L1", (1000, 5), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")}, 1)
-    yield case("Huber(1.345)", (1000, 5), lf.Model(lf.Huber(DELTA)), {"L-BFGS-B": peers.lbfgs(DELTA)}, 1)
 
 
 def tables():

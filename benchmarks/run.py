@@ -8,6 +8,7 @@ import sys
 import convex
 import families
 import intervals
+import many
 import robust
 import structured
 import sweep
@@ -23,6 +24,9 @@ TABLES = {
     "growth": sweep.growth,
     "structured": structured.structured,
     "families": families.families,
+    "many": many.many,
+    "wide_tuning": many.wide_tuning,
+    "functions": many.functions,
     "combinatorial": robust.combinatorial,
     "paths": workbench.paths,
     "tuning": workbench.tuning,

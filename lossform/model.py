@@ -158,7 +158,7 @@ class Model:
         loss = engine.fit(self.on(rows)).loss if loss.needs_scale and loss.is_convex else loss
         if isinstance(loss, ResponseLoss):
             loss = GivenResponses.at(loss, rows.whole.y, rows.whole.y)
-        m = Symbols(rows.n, rows.p, rows.names, intercept)
+        m = Symbols(rows.n, rows.p, rows.names, intercept, spreads=rows.spreads)
         cost = loss.total(m.residuals, rows.w)
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))
         block = rows.whole

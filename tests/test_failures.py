@@ -13,8 +13,10 @@ from support import CORE_LOSSES, LOSSES, SOLVERS, make_data
 
 import lossform as lf
 from lossform.reductions.rows import lifting
+from lossform.reductions.stacks import whole
 from lossform.solvers import dispatch
 from lossform.solvers.interface import Answer
+from lossform.solvers.native import Guess
 
 X, y = make_data()
 
@@ -158,6 +160,7 @@ def test_a_backend_that_lies(loss, status, monkeypatch):
         return Answer(np.ones(len(request.program.c)) if status == "optimal" else None, request.u, status)
 
     monkeypatch.setitem(dispatch.BACKENDS, "native", liar)
+    monkeypatch.setattr(whole, "solve_stack", lambda stack, u, _: Guess(np.ones(stack.c.shape), u, u.any(axis=1), 0))
     assert model.fit(X, y).objective == pytest.approx(truth.objective, rel=1e-12)
     monkeypatch.setattr(dispatch, "polish", lambda request, z, u, error: Answer(z, u, "optimal", 0, 0.0))
     monkeypatch.setattr(

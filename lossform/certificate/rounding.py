@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossform.data.arrays import EPS, Array, Matrix
+from lossform.data.arrays import EPS, Array, Matrix, median_of
 from lossform.data.rows import Block
 from lossform.data.survey import Centred
 
@@ -39,8 +39,8 @@ class ResidualErrors(NamedTuple):
         """Huge coefficients that cancel could excuse anything. So their rounding counts only up to √tol of the
         typical residual or, for an exact fit, up to tol of y's spread or of the row's own y."""
         block, gamma = data.pilot.whole, row_rounding(data.pilot.whole.X)
-        median = _median(np.abs(block.residuals(theta)))
-        typical = gamma * _median(_fitted_terms(block, theta))
+        median = float(median_of(np.abs(block.residuals(theta))))
+        typical = gamma * float(median_of(_fitted_terms(block, theta)))
         allowed = np.sqrt(tol) * median + tol * data.levels.spread + gamma * abs(data.levels.middle)
         is_exact = median <= typical + gamma * data.levels.fine
         return cls(theta, gamma, data.levels.fine, allowed, median, is_exact, tol, is_sampled)
@@ -59,7 +59,3 @@ def _fitted_terms(block: Block, theta: Array) -> Array:
     if isinstance(X, np.ndarray) and np.count_nonzero(coef) < len(coef) / 4:  # a sparse fit needs few of the columns
         X, coef = X[:, coef != 0], coef[coef != 0]
     return abs(X) @ np.abs(coef) + abs(theta[0])
-
-
-def _median(values: Array) -> float:
-    return float(np.partition(values, middle := (len(values) - 1) // 2)[middle])

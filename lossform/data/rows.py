@@ -226,10 +226,30 @@ class Rows:
     def moved(self, origin: Array) -> "Rows":
         return replace(self, origin=origin)
 
+    def spreads(self) -> Array:
+        return self._spreads
+
+    @cached_property
+    def _spreads(self) -> Array:
+        """The weighted standard deviation of each column."""
+        mean = self.sum(lambda block: block.X.T.dot(block.weights)) / self.weight
+        if not np.isfinite(mean).all():
+            self.check()
+        return np.sqrt(self.sum(partial(_squares_about, mean)) / self.weight)
+
     @cached_property
     def design(self) -> Array:
         """[1, X], dense."""
         return with_ones(self.whole.X)
+
+
+def _squares_about(mean: Array, block: Block) -> Array:
+    if isinstance(block.X, np.ndarray):
+        return block.weights @ (block.X - mean) ** 2
+    entries = sparse.coo_array(block.X)
+    w, p = block.weights[entries.row], len(mean)
+    of_zeros = np.maximum(block.weights.sum() - np.bincount(entries.col, w, p), 0.0) * mean**2
+    return np.bincount(entries.col, w * (entries.data - mean[entries.col]) ** 2, p) + of_zeros
 
 
 def concatenate(parts: list[Rows]) -> Rows:

@@ -3,110 +3,54 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
-import cvxpy as cp
 import numpy as np
 
-from lossform.certificate.definition import definition_error
-from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import TINY, Array, dense, times
+from lossform.data.arrays import Array, dense, times
 from lossform.data.rows import Rows
-from lossform.data.survey import FEW_ROWS_A_COLUMN, MAX_INFLATION, Centred, is_small
+from lossform.data.survey import FEW_ROWS_A_COLUMN, MAX_INFLATION, is_small
 from lossform.data.threads import in_parallel, own_threads
+from lossform.engine.members import Member, report_all, stacked
 from lossform.engine.problem import Problem
-from lossform.engine.report import by_name
-from lossform.reductions.rows.quasi_newton import WORTHWHILE
-from lossform.reductions.snapping import Snapper
 from lossform.reductions.stacks.shared import Shared, solve_shared, suits_shared
-from lossform.reductions.stacks.step import Solved, Stack
 from lossform.reductions.stacks.whole import Groups, solve_whole
-from lossform.result import Effort, Fit
+from lossform.result import Fit
 from lossform.solvers.interface import Options
-from lossform.terms.row_loss import RowLoss
-from lossform.terms.stacks import losses_of, shape_of_terms, stack_of
-from lossform.terms.symbols import Symbols
+from lossform.terms.stacks import shape_of_terms
 
 STACK_NUMBERS = 150_000  # in the designs of small problems solved together, which then stay in the cache
 SHARED_NUMBERS = 12_000_000  # residuals of tall problems solved together
 FEW_ROWS = 4000  # up to which many fits with kinks take all rows; a smooth loss may have more
+SMOOTH_WORK, OPEN_SCALE_WORK = 1.5e5, 4e5  # n·(p + 10), up to which Newton steps on all rows measure faster
 PADDING = 1.25  # the longest group in a stack, over the shortest
 LEAST_SHARED = 4  # fits, for which shared passes repay a less refined method
 
 
-MOST_TERMS = 4  # rows of the penalties and constraints for each coefficient; more suit a working set
 STACKS_AT_ONCE = 16  # shared among the threads, between two updates of a progress bar
 WHOLE = "direct: all rows at once, since they are few"
 SHARED = "rows: most are folded into sums, in passes that other fits share"
 
 
-class Member(NamedTuple):
-    """A model in the form that a stack takes."""
-
-    problem: Problem
-    loss: RowLoss  # an open scale is set for a median residual of 1
-    regulariser: Regulariser  # in the user's θ
-    snapper: Snapper | None
-
-    @classmethod
-    def of(cls, problem: Problem, options: Options) -> "Member | None":
-        """None unless its loss is piecewise linear-quadratic, and its other terms are linear rows and a quadratic."""
-        declared, rows, loss = problem.declared, problem.rows, problem.declared.loss
-        if rows.lazy or not (options.is_native and declared.m.is_dense) or options.expired or declared.bounds:
-            return None
-        form = (
-            loss.at_scale(1.0).structure(declared.m.n) if loss.needs_scale and loss.is_built_in else declared.row_loss
-        )
-        if (
-            form is None
-            or form.is_curved
-            or not (form.plqs or form.maximum)
-            or (loss.needs_scale and not loss.is_built_in)
-        ):
-            return None
-        if not all(_has_only_rows(tree, declared.m) for _, tree in declared.trees):
-            return None
-        regulariser = Regulariser.of(
-            declared, Centred(rows, rows.draw(FEW_ROWS) if declared.trees else rows, np.zeros(rows.p + 1))
-        )
-        program = regulariser.program
-        if program.cones or len(program.c) > rows.p + 1 or len(program.b) > MOST_TERMS * len(program.c):
-            return None
-        return cls(problem, form, regulariser, Snapper(program, rows.p + 1) if len(program.b) else None)
-
-    @property
-    def may_centre(self) -> bool:
-        """Whether its terms leave the intercept alone."""
-        program = self.regulariser.program
-        return self.regulariser.is_empty or not (program.c[0] or program.A[:, 0].any() or program.P[0].any())
-
-
-def _has_only_rows(tree: Any, m: Symbols) -> bool:
-    """Whether it may compile to rows in θ alone, which saves compiling those that cannot."""
-    is_plain = all(arg.is_pwl() for arg in tree.args) if isinstance(tree, cp.Constraint) else tree.is_qpwa()
-    return is_plain and all(variable is m.coef or variable is m.intercept for variable in tree.variables())
-
-
-def takes_all_rows(rows: Rows, loss: RowLoss, few: int = 0) -> bool:
-    """Whether a stack should take all the rows."""
+def takes_all_rows(member: Member, few: int = 0) -> bool:
+    """Whether a stack should, or had better fold most of them."""
+    rows, loss = member.problem.rows, member.loss
+    limit = OPEN_SCALE_WORK if member.problem.declared.loss.needs_scale else SMOOTH_WORK
     is_smooth = loss.is_sum and not loss.has_kinks
-    return is_small(rows) or rows.n <= few or (is_smooth and rows.n * (rows.p + 10) <= WORTHWHILE)
+    return is_small(rows) or rows.n <= few or (is_smooth and rows.n * (rows.p + 10) <= limit)
 
 
-@np.errstate(all="ignore")
 def fit_small(problem: Problem, options: Options) -> Fit | None:
     """One small fit, as a stack of one: it needs no sample and no threads."""
     rows = problem.rows
-    if rows.n * (rows.p + 10) > WORTHWHILE and not is_small(rows) or rows.n <= rows.p:
+    if rows.n <= rows.p or not (is_small(rows) or rows.n * (rows.p + 10) <= OPEN_SCALE_WORK):
         return None
     member = Member.of(problem, options)
-    if member is None or not takes_all_rows(rows, member.loss):
+    if member is None or not takes_all_rows(member):
         return None
     block = rows.whole
     return _fit_whole([member], dense(block.X)[None], block.y[None], block.weights[None], [rows.n], options)[0]
 
 
-@np.errstate(all="ignore")
 def fit_groups(problem: Problem, rows: Rows, members: Sequence[Array], options: Options) -> Iterator[tuple[int, Fit]]:
     """One model on groups of the rows, each given by their numbers. Yields those that succeed, with their places."""
     if (member := Member.of(problem, options)) is None:
@@ -160,7 +104,7 @@ def fit_together(
     with own_threads(rows.p):
         for numbers in kinds.values():
             alike = [member for i in (numbers if weights is None else [0]) if (member := members[i])]
-            if takes_all_rows(rows, alike[0].loss, FEW_ROWS) and rows.n > rows.p:
+            if takes_all_rows(alike[0], FEW_ROWS) and rows.n > rows.p:
                 method, size = partial(_whole_together, options=options), STACK_NUMBERS // (rows.n * (rows.p + 1))
             elif len(numbers) >= LEAST_SHARED and _suits_shared(alike[0], options):
                 size = SHARED_NUMBERS // rows.n
@@ -183,12 +127,6 @@ def _suits_shared(member: Member, options: Options) -> bool:
     return not problem.survey.shape.null.size and problem.survey.shape.inflation < MAX_INFLATION
 
 
-def _stack(members: list[Member], T: Array, weight: Array) -> Stack:
-    snappers = np.array([member.snapper for member in members] * (len(T) // len(members)) if members[0].snapper else [])
-    regulariser = stack_of([member.regulariser.program for member in members], len(T))
-    return Stack(losses_of([member.loss for member in members]), regulariser, T, weight, snappers)
-
-
 def _whole_together(members: list[Member], weights: Array | None, options: Options) -> list[Fit | None]:
     block = members[0].problem.rows.whole
     w = np.tile(block.weights, (len(members), 1)) if weights is None else weights
@@ -196,14 +134,16 @@ def _whole_together(members: list[Member], weights: Array | None, options: Optio
     return _fit_whole(members, X, y, w, [w.shape[1]] * len(w), options)
 
 
+@np.errstate(all="ignore")
 def _fit_whole(
     members: list[Member], X: Array, y: Array, w: Array, sizes: list[int], options: Options
 ) -> list[Fit | None]:
     """One member may stand for all. Each problem's rows beyond its size are padding."""
-    declared, fits = members[0].problem.declared, [None] * len(y)
+    fits: list[Fit | None] = [None] * len(y)
+    declared = members[0].problem.declared
     groups = Groups.of(X, y, w, declared.m.has_intercept, members[0].may_centre)
     T, is_sound = groups.whitening(declared.m.has_intercept)
-    stack, sound = _stack(members, T, w.sum(axis=1, keepdims=True)), np.flatnonzero(is_sound)
+    stack, sound = stacked(members, T, w.sum(axis=1, keepdims=True)), np.flatnonzero(is_sound)
     if len(sound) < len(y):
         stack, groups = stack.take(sound), groups.take(sound)
     for solved in solve_whole(stack, groups, declared.loss.needs_scale, options) if len(sound) else ():
@@ -211,7 +151,7 @@ def _fit_whole(
         if not w.all():  # the rows of weight 0 were left out
             predictions = times(X[numbers], solved.theta[:, 1:]) + solved.theta[:, :1]
             solved = solved._replace(residuals=np.where(w[numbers] > 0, solved.residuals, y[numbers] - predictions))
-        _report(members, solved._replace(numbers=numbers), sizes, WHOLE, options.tol, fits)
+        report_all(members, solved._replace(numbers=numbers), sizes, WHOLE, options.tol, fits)
     return fits
 
 
@@ -224,50 +164,12 @@ def _shared_together(
         len(members if weights is None else weights),
     )
     totals = np.full((count, 1), survey.rows.weight) if weights is None else weights.sum(axis=1, keepdims=True)
-    stack, fits = _stack(members, np.tile(survey.shape.whiten, (count, 1, 1)), totals), [None] * count
+    fits: list[Fit | None] = [None] * count
+    stack = stacked(members, np.tile(survey.shape.whiten, (count, 1, 1)), totals)
     start = np.zeros(problem.rows.p + 1)
     start[0] = survey.levels.middle if problem.m.has_intercept else 0.0
     for solved in solve_shared(
         stack, Shared(survey, weights), start if theta is None else survey.from_user(theta), options
     ):
-        _report(members, solved, [survey.rows.n] * count, SHARED, options.tol, fits)
+        report_all(members, solved, [survey.rows.n] * count, SHARED, options.tol, fits)
     return fits
-
-
-def _report(members: list[Member], solved: Solved, sizes: list[int], route: str, tol: float, fits: list[Any]) -> None:
-    """Puts each fit in its place, if the user's own terms, as they were written, agree with their standard forms."""
-    for line in (solved.theta, solved.residuals):
-        line.flags.writeable = False
-    numbers = (solved.numbers, solved.theta[:, 0], solved.objective, solved.gap, solved.violation, solved.medians)
-    for j, (i, intercept, objective, gap, violation, median) in enumerate(
-        zip(*(line.tolist() for line in numbers), strict=True)
-    ):
-        problem, form, regulariser, _ = members[i if len(members) > 1 else 0]
-        loss, theta, residuals = problem.terms.loss, solved.theta[j], solved.residuals[j, : sizes[i]]
-        if (compiled := regulariser.compiled) is not None:
-            objective += compiled.constant
-            gap = max(gap, compiled.understatement(theta) / (abs(objective) + TINY))
-            violation = max(violation, compiled.violation(theta))
-        if not problem.declared.loss.is_built_in and (len(members) > 1 or not j):
-            gap = max(gap, definition_error(problem.declared.loss, form, residuals, problem.m.n))
-            if gap > tol and len(members) == 1:
-                return
-        if max(gap, violation) <= tol:
-            fits[i] = Fit(
-                coef=theta[1:],
-                intercept=intercept,
-                objective=objective,
-                gap=gap,
-                violation=violation,
-                status="optimal",
-                solver="native",
-                iterations=solved.iterations,
-                seconds=0.0,
-                residuals=residuals,
-                duals=by_name(problem.declared, regulariser.duals(solved.duals[j])) if problem.declared.rules else [],
-                variables={},
-                names=problem.m.names,
-                unidentified=(),
-                loss=problem.declared.loss.at_scale(median) if loss.needs_scale else loss,
-                effort=Effort(route, "native", "optimal", gap, solved.iterations, passes=1, kept_rows=solved.kept_rows),
-            )

@@ -48,7 +48,7 @@ class Problem:
         data = rows if isinstance(rows, Dataset) else Dataset(rows, terms.intercept)
         if not (data.rows.p or terms.intercept):
             raise InputError("X is empty and the model has no intercept, so nothing can be fitted. Give a column.")
-        m = Symbols(data.rows.n, data.rows.p, data.rows.names, terms.intercept)
+        m = Symbols(data.rows.n, data.rows.p, data.rows.names, terms.intercept, spreads=data.rows.spreads)
         declared = Declaration.of(terms, m)
         if isinstance(terms.loss, ResponseLoss):
             return cls._with_working_responses(terms, data.rows, declared)

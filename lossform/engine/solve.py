@@ -36,7 +36,7 @@ def fit_from(problem: Problem, options: Options, start: Start | None) -> tuple[F
         route.logger.info("optimal, with gap %.1e and violation %.1e", small.gap, small.violation)
         return small, Start(small.theta)
     found, candidate = solve(problem, options, start)
-    return found, Start(found.theta, candidate.hessian)
+    return found, Start(found.theta, candidate.hessian, candidate.solution.row_duals)
 
 
 def solve(problem: Problem, options: Options, start: Start | None = None) -> Outcome:
@@ -70,7 +70,7 @@ def _status(candidate: Candidate, certificate: Certificate, options: Options) ->
 
 
 def _attempt(problem: Problem, options: Options, start: Start | None) -> tuple[Candidate, Certificate] | None:
-    with own_threads(problem.rows.p), np.errstate(all="ignore"):
+    with own_threads(min(problem.rows.p, problem.rows.n // 2)), np.errstate(all="ignore"):
         return first_certified(route.candidates(problem, options, start), options.tol)
 
 

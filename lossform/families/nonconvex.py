@@ -35,6 +35,7 @@ from lossform.terms.program import Program
 from lossform.terms.trees import uses
 
 MOST_SEARCHED = 300  # columns; with more, hardly any subset is free of outliers
+ROWS_A_COLUMN = 10  # from which the S-estimate needs no penalty, and its scale should not depend on one
 START_ROWS = 5000  # settle a start that need not give a scale
 ROUTE = "reweighting: convex fits, each with the weights of the last; {}"
 
@@ -122,6 +123,7 @@ def robust_start(problem: Problem, options: Options, needs_scale: bool) -> SEsti
             return not (uses(term.form, r) or cp.Problem(cp.Minimize(0), _constraints(term.form)).is_mixed_integer())
 
         costs, rules = tuple(filter(suits_subsets, declared.costs)), tuple(filter(suits_subsets, declared.rules))
+        costs = costs if size < ROWS_A_COLUMN * rows.p else ()
         search = Search("lf.fit", squares.with_declaration(replace(declared, costs=costs, rules=rules)), options, 0)
         return s_estimate(search, np.inf if needs_scale else START_ROWS)
     if needs_scale and rows.p + 1 >= size:

@@ -164,7 +164,9 @@ def _stacked(terms: Terms, rows: Rows, options: Options, theta: Array | None) ->
 
     def on_matrices(function: Any, finish: Callable[[Any], Any] = lambda given: given) -> Any:
         def wrapped(m: Symbols) -> Any:
-            return finish(function(OutputSymbols(n, rows.p, rows.names, terms.intercept, m, origin, middle)))
+            return finish(
+                function(OutputSymbols(n, rows.p, rows.names, terms.intercept, m, origin, middle, spreads=rows.spreads))
+            )
 
         wrapped.__name__ = describe(function)
         return wrapped

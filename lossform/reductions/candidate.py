@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lossform.certificate.optimality import Certificate, certify
-from lossform.certificate.witness import Solution
+from lossform.certificate.witness import RowDuals, Solution
 from lossform.data.arrays import Array
 from lossform.result import Effort
 from lossform.terms.program import NONE
@@ -24,6 +24,7 @@ class Start(NamedTuple):
 
     theta: Array
     hessian: Hessian | None = None  # only for the same data
+    duals: RowDuals = RowDuals()  # likewise
 
 
 class Candidate(NamedTuple):

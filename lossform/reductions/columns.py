@@ -27,6 +27,7 @@ ROUGH_TOL = 1e-3  # for the fits while many columns are still to come
 MANY = 0.1  # newcomers, as a share of the working set
 MOST_GRADIENT_ROUNDS, COARSE_STEPS, FINE_STEPS = 30, 1e-2, 1e-4
 CROWDED = 1.5  # columns in play for each row: they fit exactly, which gradient steps approach only slowly
+NEARLY = 1.1  # a gradient that this factor would free is only just held
 IN_PLAY = 1e150  # stands for the gradient of such a column, so that the rest of its group is not shrunk
 
 
@@ -53,12 +54,14 @@ def column_candidates(
     excess, is_rough = columns.first_excess(theta), options.is_native and start is None
     if options.is_native and suits_proximal_gradient(loss) and not needs_scale:
         (theta, excess), is_rough = columns.descend(declared, theta, excess, options), False
-    chosen = columns.forced
+    elif start and len(start.duals.rows) == data.rows.n:  # on a kink, only a dual shows a row's slope
+        excess = columns.near_excess(theta[1:], start.duals.of_loss + start.duals.of_maximum)
+    chosen, is_checked = columns.forced, False
     for count in range(declared.m.p + LEAVING_ROUNDS):
         may_leave = count < (LEAVING_ROUNDS_OPEN_SCALE if needs_scale else LEAVING_ROUNDS)
         chosen = columns.with_newcomers(theta[1:] != 0 if may_leave else chosen, excess)
         index, tol = np.flatnonzero(chosen), max(options.tol, ROUGH_TOL) if is_rough else options.tol
-        if (inner := columns.fit(index, theta, options._replace(tol=tol), effort)) is None:
+        if (inner := columns.fit(index, theta, options._replace(tol=tol), effort, is_checked)) is None:
             return
         theta = np.zeros(len(theta))
         theta[np.append(0, index + 1)] = inner.solution.theta
@@ -71,8 +74,11 @@ def column_candidates(
             duals, _ = separable_duals(regulariser, x, moment)
             solution = inner.solution._replace(regulariser=regulariser, theta=data.to_user(theta), x=x, duals=duals)
             yield Candidate(solution._replace(row_duals=row_duals), effort, index[inner.unidentified])
-            if options.expired or not excess[~chosen].any():
+            if options.expired or (is_checked and not excess[~chosen].any()):
                 return
+            is_checked = True
+        elif loss.is_piecewise_linear:
+            excess = columns.near_excess(theta[1:], u)
         is_rough = is_rough and bool(newcomers > MANY * len(index))
 
 
@@ -96,6 +102,10 @@ class _Columns:
             moment = moment - sign * np.where(end == 0, np.maximum(sign * moment, 0.0), 0.0)
         left = self.separable.shrunk(np.where(coef != 0, IN_PLAY, moment))
         return np.abs(left) / (self.size * np.abs(u).sum() + TINY)
+
+    def near_excess(self, coef: Array, u: Array) -> Array:
+        """Also of the columns that are only just held. Without them, a kinked loss swaps columns for many rounds."""
+        return self.excess(NEARLY * self.block.X.T.dot(u), coef, u)
 
     def first_excess(self, theta: Array) -> Array:
         r = np.where(self.block.weights > 0, self.block.residuals(theta), 0.0)
@@ -133,7 +143,8 @@ class _Columns:
             tol = COARSE_STEPS if newcomers > MANY * len(index) else FINE_STEPS
         return theta, excess
 
-    def fit(self, index: Array, theta: Array, options: Options, effort: Effort) -> Candidate | None:
+    def fit(self, index: Array, theta: Array, options: Options, effort: Effort, is_checked: bool) -> Candidate | None:
+        """The first candidate usually passes, and the whole fit is checked anyway."""
         require_columns(len(index), "Use a stronger penalty, which leaves fewer columns in play.")
         inner, block = self.separable.on_columns(index), self._block(index)
         bounds = tuple((None, Bounds(*(None if end is None else end[index] for end in box))) for box in self.boxes)
@@ -142,7 +153,10 @@ class _Columns:
         start = Start(theta[np.append(0, index + 1)]) if theta[1:].any() else None
         with own_threads(len(index)):
             data = survey(Rows(block.X, block.y, block.w), self.terms.intercept)
-            found = first_certified(dense_candidates(declared, data, options, effort, start), options.tol)
+            candidates = dense_candidates(declared, data, options, effort, start)
+            if not is_checked:
+                return next(candidates, None)
+            found = first_certified(candidates, options.tol)
         return found[0] if found else None
 
     def _block(self, index: Array) -> Block:

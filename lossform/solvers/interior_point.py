@@ -104,7 +104,7 @@ class Point:
         self.smoothing = np.where(width > 0, program.smoothing + np.where(is_equation, EQUATION_SMOOTHING, 0.0), np.inf)
         self.smoothing += LEAST_SMOOTHING if isinstance(system, SparseSystem) else 0.0
         self.is_linear = not (program.smoothing.any() or program.has_quadratic)
-        self.damping = np.full(self.z.shape[-1], DAMPING)
+        self.damping = np.full(program.c.shape[-1], DAMPING)
         self.cones = [group.rows for group in program.cones]
         self.slacks = [second_order.interior(program.b[rows]) for rows in self.cones]
         self.count = max(self.s.shape[-1] + sum(map(len, self.cones)), 1)

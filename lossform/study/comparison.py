@@ -15,7 +15,8 @@ from lossform.model import Model, read_options
 from lossform.progress import progress
 from lossform.result import Fit
 from lossform.solvers import dispatch
-from lossform.study.paths import Fits, follow, read_models
+from lossform.study.grids import read_models
+from lossform.study.paths import Fits, follow
 from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.table import Table, columns_of
 
@@ -53,7 +54,7 @@ def compare(
         labels, models = read_models(model)
         chosen, errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), score, how)
         return Fits(
-            labels, list(follow([entry.terms for entry in models], rows, how)), [chosen.note], **error_columns(errors)
+            labels, list(follow([entry.terms for entry in models], rows, how)), [chosen.note], error_columns(errors)
         )
     if model.terms.loss.needs_scale:  # so that all solve one and the same problem
         model = replace(model, loss=engine.fit(model.on(rows)).loss)

@@ -52,8 +52,8 @@ def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, 
             bar.update()
         share = (perf_counter() - started) / len(labels)
         for i, index in enumerate(members):
-            if (fit := fits[i]) is not None:
-                vars(fit)["seconds"] = share  # it is not yet the user's, and a copy would cost as much as the fit
+            if fits[i] is not None:
+                vars(fits[i])["seconds"] = share  # it is not yet the user's, and a copy would cost as much as the fit
                 continue
             try:
                 fits[i] = _fit_alone(terms, shared, rows, index, how)
@@ -65,13 +65,18 @@ def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, 
     status = [fit.status if fit else STATUSES[type(failures[i])] for i, fit in enumerate(fits)]
     reasons = {"reason": [str(failures.get(i, "")) for i in range(len(labels))]} if failures else {}
     return Fits(
-        {"group": labels}, fits, names=column_labels(rows.names, rows.p), after=reasons, rows=sizes, status=status
+        {"group": labels},
+        fits,
+        extra={"rows": sizes, "status": status},
+        names=column_labels(rows.names, rows.p),
+        after=reasons,
     )
 
 
 def _for_any_size(terms: Terms, rows: Rows) -> Problem | None:
     """The model with its functions called once for all groups; None if some term depends on the rows."""
-    if isinstance(terms.loss, ResponseLoss) or not terms.loss.is_convex:
+    is_standardized = any(getattr(term, "standardize", False) for _, term in terms.penalties)
+    if isinstance(terms.loss, ResponseLoss) or not terms.loss.is_convex or is_standardized:
         return None
     problem = Problem.of(terms, rows)
     declared, r = problem.declared, cp.Variable(rows.n + 1)

@@ -1,11 +1,10 @@
 """A sequence of models on one data set, each started from the fits before it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass
-from numbers import Real
 from time import perf_counter
 from typing import Any
 
+import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import Array
@@ -13,13 +12,14 @@ from lossform.data.lazy import read_data
 from lossform.data.rows import Rows
 from lossform.engine import solve as engine
 from lossform.engine.many import fit_together
-from lossform.engine.problem import Problem
+from lossform.engine.problem import Dataset, Problem
 from lossform.errors import InputError
 from lossform.families import single
-from lossform.model import Model, read_options, require_model, timed
+from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.reductions.candidate import Start
 from lossform.result import Fit, column_labels
+from lossform.study.grids import STEPS, read_candidates
 from lossform.table import Table
 from lossform.terms.declaration import Terms
 
@@ -38,11 +38,11 @@ class Fits(Table):
         labels: Mapping[str, Any],
         fits: Sequence[Fit | None],
         notes: Sequence[str] = (),
+        extra: Mapping[str, Any] = {},
+        after: Mapping[str, Any] = {},
         names: list[str] | None = None,
-        after: Mapping[str, Any] | None = None,
-        **extra: Any,
     ) -> None:
-        """The `extra` columns come before the coefficients, which have these `names`."""
+        """The coefficients have these `names`, and stand between the `extra` columns and those `after`."""
         self.fits: Any = tuple(fits)
         names = column_labels(self.fits[0].names, len(self.fits[0].coef)) if names is None else names
         self.coef = np.array([fit.coef if fit else np.full(len(names), np.nan) for fit in fits])
@@ -50,12 +50,12 @@ class Fits(Table):
         objectives = [fit.objective if fit else np.nan for fit in fits]
         columns = {**labels, **extra, "objective": objectives, "(intercept)": self.intercept}
         for name, values in zip(names, self.coef.T, strict=True):
-            while name in columns or name in (after or ()):
+            while name in columns or name in after:
                 name = f"coef {name}"
             columns[name] = values
         unfinished = [(i, fit) for i, fit in enumerate(fits) if fit and fit.status not in ("optimal", "stationary")]
         notes = [*notes, *(f"Row {i} has status {fit.status}." for i, fit in unfinished if "status" not in extra)]
-        super().__init__(columns | dict(after or {}), notes=notes)
+        super().__init__(columns | dict(after), notes=notes)
 
     def predict(self, X: Any) -> Array:
         """Rows of X × fits."""
@@ -63,25 +63,63 @@ class Fits(Table):
         return np.column_stack(np.broadcast_arrays(*(np.nan if values is None else values for values in found)))
 
 
-def path(models: Any, X: Any, y: Any, *, weights: Any = None, **how: Any) -> Fits:
-    """Fit each model of a list, or of a dict by label, in turn. `how` is as for `Model.fit`.
+def path(
+    models: Any,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    steps: int = STEPS,
+    standardize: bool = False,
+    over: Any = None,
+    **how: Any,
+) -> Fits:
+    """Fit a list of models, or a dict by label; or one model along a grid. `how` is as for `Model.fit`.
 
-    Order the models so that neighbours are alike.
+    Args:
+        models: With neighbours alike. Or one model whose penalty has no alpha, or one that `over` varies.
+        steps: In an automatic grid.
+        standardize: Sets that of each built-in penalty.
+        over: `{parameter: values}`, for a `cp.Parameter` in the model; several move together.
     """
-    labels, listed = read_models(models)
-    fits = follow([model.terms for model in listed], read_data(X, y, weights), how)
-    return Fits(labels, list(progress(fits, "path", len(listed))))
+    rows = read_data(X, y, weights)
+    if over is not None:
+        (model,) = read_candidates([models], rows, steps, standardize, how).models
+        return _sweep(model, rows, over, how)
+    labels, listed = read_candidates(models, rows, steps, standardize, how)
+    return Fits(labels, list(progress(follow([model.terms for model in listed], rows, how), "path", len(listed))))
+
+
+def _sweep(model: Model, rows: Rows, over: Any, how: Mapping[str, Any]) -> Fits:
+    if not (isinstance(over, Mapping) and over and all(isinstance(key, cp.Parameter) for key in over)):
+        raise InputError("over must map a cp.Parameter of the model to its values, as in over={radius: [1, 2, 3]}.")
+    columns, before = [list(values) for values in over.values()], [parameter.value for parameter in over]
+    if len({len(values) for values in columns}) > 1 or not columns[0]:
+        raise InputError("The parameters in over have different numbers of values, or none. Give each as many.")
+    fits, start, data = [], None, Dataset(rows, model.intercept)
+    try:
+        for values in progress(zip(*columns, strict=True), "path", len(columns[0])):
+            started = perf_counter()
+            for parameter, value in zip(over, values, strict=True):
+                try:
+                    parameter.value = value
+                except ValueError as error:
+                    raise InputError(f"{parameter.name()} cannot be {value!r}: {error} Give other values.") from None
+            problem = Problem.of(model.terms, data)
+            fit, start = single.solve(problem, read_options(**how), start if model.terms.loss.is_convex else None)
+            fits.append(timed(fit, started))
+    finally:
+        for parameter, value in zip(over, before, strict=True):
+            parameter.value = value
+    return Fits({parameter.name(): values for parameter, values in zip(over, columns, strict=True)}, fits)
 
 
 def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Iterator[Fit]:
     """Those that can are solved together. Each of the others starts from the fits before it."""
-    started, problems = perf_counter(), []
+    problems: list[Problem] = []
+    started = perf_counter()
     for terms in sequence:
         problems.append(problems[-1].with_terms(terms) if problems else Problem.of(terms, rows))
-    yield from follow_problems(problems, how, started)
-
-
-def follow_problems(problems: Sequence[Problem], how: Mapping[str, Any], started: float) -> Iterator[Fit]:
     options, thetas, start = read_options(**how), [], None
     together = fit_together(problems, options, lambda i: engine.fit(problems[i], options).theta)
     share = (perf_counter() - started) / len(problems)
@@ -90,7 +128,7 @@ def follow_problems(problems: Sequence[Problem], how: Mapping[str, Any], started
         if fit is None:  # a loss that is not convex starts afresh, or its fit would depend on the order
             fit, start = single.solve(problem, read_options(**how), start if problem.terms.loss.is_convex else None)
         thetas.append(fit.theta)
-        start = Start(_next_guess(thetas), start and start.hessian)
+        start = (start or Start(fit.theta))._replace(theta=_next_guess(thetas))
         yield timed(fit, started)
 
 
@@ -103,38 +141,3 @@ def _next_guess(thetas: list[Array]) -> Array:
         return thetas[-1]
     guess = thetas[-1] + last * min(before @ last / (before @ before), 2.0)
     return np.where(guess * thetas[-1] > 0, guess, thetas[-1])
-
-
-def read_models(models: Any) -> tuple[dict[str, list[Any]], list[Model]]:
-    """The models, and columns that tell them apart: the dict's keys, or the parameters that vary."""
-    if isinstance(models, Model) or not hasattr(models, "__iter__"):
-        raise InputError("Give several models: a list, such as [lf.Model(lf.Huber(d)) for d in deltas], or a dict.")
-    listed = [require_model(model) for model in (models.values() if isinstance(models, Mapping) else models)]
-    if not listed:
-        raise InputError("There are no models. Give at least one.")
-    if isinstance(models, Mapping):
-        return {"model": list(models)}, listed
-    settings = [_parameters(model) for model in listed]
-    if all(found.keys() == settings[0].keys() for found in settings):
-        columns = {name: [found[name] for found in settings] for name in settings[0]}
-        if varying := {name: values for name, values in columns.items() if len(set(values)) > 1}:
-            return varying, listed
-    names = [repr(model) for model in listed]
-    return {"model": names if len(set(names)) == len(names) else list(range(len(listed)))}, listed
-
-
-def _parameters(model: Model) -> dict[str, float]:
-    loss, penalty, constraints, _ = model.terms
-    found: dict[str, float] = {}
-    for k, term in (
-        *loss.parts,
-        *(penalty.parts if penalty else ()),
-        *((1.0, function) for _, function in constraints),
-    ):
-        values = {"multiple": k} | {
-            entry.name: getattr(term, entry.name) for entry in (fields(term) if is_dataclass(term) else ())
-        }
-        found |= {
-            f"{type(term).__name__}.{name}": float(value) for name, value in values.items() if isinstance(value, Real)
-        }
-    return found

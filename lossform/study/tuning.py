@@ -1,6 +1,6 @@
 """Cross-validation, with one measure of error for all candidates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.inputs import require_same_index
 from lossform.data.lazy import read_in_memory
-from lossform.data.numbers import read_seed, require_count
+from lossform.data.numbers import read_seed, require_count, require_flag
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.progress import progress
 from lossform.result import Fit
-from lossform.study.paths import follow, read_models
+from lossform.study.grids import STEPS, Candidates, read_candidates
+from lossform.study.paths import follow
 from lossform.study.scoring import Score, choose_score
 from lossform.table import Table
 
@@ -25,17 +26,34 @@ class Tuning(Table):
 
     Attributes:
         best: The row with the least error.
-        model: That row's model.
+        one_se: The row with the strongest penalty, or else the first, whose error is within one standard error of that.
+        model: The chosen row's model.
         fit: That model fitted to all the data.
         errors: Candidates × folds.
     """
 
     def __init__(
-        self, labels: Mapping[str, Any], errors: Array, best: int, model: Model, fit: Fit, score: Score
+        self, candidates: Candidates, errors: Array, score: Score, takes_one_se: bool, fit: Callable[[Model], Fit]
     ) -> None:
-        self.errors, self.best, self.model, self.fit = errors, best, model, fit
-        marks = ["*" if i == best else "" for i in range(len(errors))]
-        super().__init__({**labels, **error_columns(errors), "best": marks}, notes=[score.note])
+        (labels, models), columns = candidates, error_columns(errors)
+        self.errors, self.best = errors, int(columns["error"].argmin())
+        strength = next((np.array(values) for name, values in labels.items() if name.endswith(".alpha")), None)
+        close = np.flatnonzero(
+            columns["error"] <= columns["error"][self.best] + np.nan_to_num(columns["error_se"][self.best])
+        )
+        self.one_se = int(close[0 if strength is None else strength[close].argmax()])
+        self.model = models[self.one_se if takes_one_se else self.best]
+        self.fit = fit(self.model)
+        marks = {self.one_se: "1 se", self.best: "*"} if strength is not None or takes_one_se else {self.best: "*"}
+        notes = [score.note, *_edge_notes(labels, self.best)]
+        super().__init__({**labels, **columns, "best": [marks.get(i, "") for i in range(len(errors))]}, notes=notes)
+
+
+def _edge_notes(labels: Mapping[str, list[Any]], best: int) -> Iterator[str]:
+    for name, values in labels.items():
+        if name != "model" and len(set(values)) > 2 and values[best] in (min(values), max(values)):
+            end = "least" if values[best] == min(values) else "largest"
+            yield f"The best {name} is the {end} that was tried, at the edge of the grid; a better one may lie beyond."
 
 
 def tune(
@@ -47,24 +65,31 @@ def tune(
     weights: Any = None,
     groups: Any = None,
     score: Any = None,
+    one_se: bool = False,
+    steps: int = STEPS,
+    standardize: bool = False,
     seed: int = 0,
     **how: Any,
 ) -> Tuning:
-    """Choose among models by cross-validation, and fit the best to all the data.
+    """Choose among models by cross-validation, and fit the chosen one to all the data.
 
     Args:
+        models: As for `path`: a list, a dict, or one model whose penalty has no alpha.
         folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
         groups: Passed to the splitter.
         score: The error, from held-out residuals and their weights; lower is better. By default, the loss
             that the models share; if they differ in a symmetric loss, the mean of |r| without its largest fifth.
+        one_se: Choose the strongest penalty within one standard error of the best.
+        steps: As for `path`.
+        standardize: Likewise.
         how: As for `Model.fit`.
     """
-    labels, listed = read_models(models)
     rows = read_in_memory(X, y, weights, "tune")
     require_same_index({"X": X, "groups": groups})
-    chosen, errors = held_out_errors(listed, rows, read_folds(folds, rows, groups, seed), score, how)
-    best = int(errors.mean(axis=1).argmin())
-    return Tuning(labels, errors, best, listed[best], next(follow([listed[best].terms], rows, how)), chosen)
+    pairs, takes_one_se = read_folds(folds, rows, groups, seed), require_flag(one_se, "one_se")
+    candidates = read_candidates(models, rows, steps, standardize, how)
+    chosen, errors = held_out_errors(candidates.models, rows, pairs, score, how)
+    return Tuning(candidates, errors, chosen, takes_one_se, lambda model: next(follow([model.terms], rows, how)))
 
 
 def held_out_errors(

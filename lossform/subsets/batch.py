@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from lossform.data.arrays import TINY, Array, dense
+from lossform.data.arrays import TINY, Array, dense, median_of
 from lossform.data.rows import Block
 from lossform.data.survey import Survey, shape_of
 from lossform.reductions.rows.scaled import standardise, typical_slope
@@ -157,7 +157,7 @@ def solve_each(A: Array, b: Array) -> Array:
 def least_squares(G: Array, g: Array) -> Array:
     """G⁻¹g for each set, where g is a vector or a matrix; a direction that a set leaves open stays at 0."""
     G, index = G.copy(), np.arange(G.shape[1])
-    G[:, index, index] += RIDGE * (G[:, index, index] + np.median(G[:, index, index]) / 10) + TINY
+    G[:, index, index] += RIDGE * (G[:, index, index] + median_of(G[:, index, index].ravel()) / 10) + TINY
     return np.linalg.solve(G, g.reshape(*G.shape[:2], -1)).reshape(g.shape)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lossform.data.arrays import TINY, Array, dense
+from lossform.data.arrays import TINY, Array, dense, median_of
 from lossform.data.rows import Rows
 from lossform.subsets.halves import inner_halves
 from lossform.subsets.inliers import CUTOFF, raw_scale
@@ -58,7 +58,7 @@ class SScale:
 
     def scale(self, r: Array, w: Array) -> Array:
         squares = (r / S_TUNING) ** 2
-        variance = np.median(squares, axis=-1, keepdims=True) * (S_TUNING / NORMAL_MAD) ** 2 + self.floor**2
+        variance = median_of(squares)[..., None] * (S_TUNING / NORMAL_MAD) ** 2 + self.floor**2
         for _ in range(self.steps):  # Newton's method in log s²
             x = np.minimum(squares / variance, 1.0)
             rest = (1 - x) ** 2

@@ -5,7 +5,7 @@ With many columns nearly every random subset holds an outlier. These sets do not
 
 import numpy as np
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, median_of, times
 
 
 def inner_halves(X: Array, y: Array) -> Array:
@@ -21,15 +21,19 @@ def inner_halves(X: Array, y: Array) -> Array:
     leading = points @ np.linalg.eigh(directions.T @ directions)[1][:, -2:]
     measures = [np.square(points).sum(axis=1), np.square(points[:, :-1]).sum(axis=1), *leading.T, *-leading.T]
     measures += [np.abs(points[:, -1]), points[:, -1], -points[:, -1]]
-    halves = [measure <= np.median(measure) for measure in measures]
-    return np.array(halves + [_concentrated(points, half) for half in halves])
+    halves = _lower_halves(np.array(measures))
+    return np.concatenate([halves, _concentrated(points, halves)])
 
 
-def _concentrated(points: Array, half: Array) -> Array:
-    """Steps towards the half of the rows whose covariance has the least determinant."""
+def _lower_halves(measures: Array) -> Array:
+    return measures <= median_of(measures)[:, None]
+
+
+def _concentrated(points: Array, halves: Array) -> Array:
+    """Steps from each half towards the one whose covariance has the least determinant."""
     for _ in range(5):
-        away = points - points[half].mean(axis=0)
-        values, vectors = np.linalg.eigh(away[half].T @ away[half])
-        distance = np.square(away @ vectors) @ (1 / np.maximum(values, 1e-14 * values[-1] + 1e-300))
-        half = distance <= np.median(distance)
-    return half
+        away = points - (halves @ points / halves.sum(axis=1, keepdims=True))[:, None]
+        values, vectors = np.linalg.eigh((away * halves[..., None]).mT @ away)
+        precisions = 1 / np.maximum(values, 1e-14 * values[:, -1:] + 1e-300)
+        halves = _lower_halves(times(np.square(away @ vectors), precisions))
+    return halves

@@ -18,12 +18,14 @@ from lossform.engine.problem import Problem
 from lossform.errors import InputError, NotConverged
 from lossform.result import Fit
 from lossform.solvers.interface import Options
-from lossform.subsets.batch import Batch, solve_each
+from lossform.subsets.batch import Batch
 from lossform.terms.losses import L2
 from lossform.terms.row_loss import RowLoss
 
 RIDGE = 1e-9  # keeps a Gram matrix of standardised columns invertible where a level has no rows
 
+NULL_RIDGE, SINGULAR = 1e-14, 1e-3  # a subset is singular if inverse iteration gains this share of its most
+LEAVING = 0.25  # the chance for each dependent row; with more, a level often loses all of its rows at once
 Weigh = Callable[[Array], Array]  # from residuals, a line for each candidate, to the weights of the rows
 
 
@@ -135,7 +137,7 @@ class Search:
         return reached / reached[-1]
 
     def _mend(self, Z: Array, y: Array, attempts: int) -> Array:
-        """Where a subset's rows are dependent, swap one of those for a row that adds what they lack.
+        """Where a subset's rows are dependent, swap some of those for rows that add what they lack.
 
         Without this, a rare dummy would be missing from nearly every subset. Returns which have full rank.
         """
@@ -150,22 +152,21 @@ class Search:
         todo = np.arange(len(Z))
         for attempt in range(attempts + 1):
             U = _unit_rows(Z[todo] @ whiten if self.batch.k > rank else Z[todo])
-            square = U if U.shape[1] == rank else U.mT @ U
-            lacking = solve_each(square, self.rng.standard_normal((len(todo), rank)))
+            lacking = _null_vectors(U.mT @ U, self.rng)
             length = np.linalg.norm(lacking, axis=1, keepdims=True)
-            singular = ~(length[:, 0] < 1e11)
+            singular = ~(length[:, 0] < SINGULAR / NULL_RIDGE)
             todo, U, lacking = todo[singular], U[singular], lacking[singular] / length[singular]
             if not len(todo) or attempt == attempts:
                 break
-            # A row is dependent if it has a part in the null space of Uᵀ.
-            null = np.linalg.solve(U @ U.mT + 1e-13 * np.eye(U.shape[1]), self.rng.standard_normal((*U.shape[:2], 1)))[
-                ..., 0
-            ]
-            dependent = np.abs(null) > 1e-3 * np.abs(null).max(axis=1, keepdims=True)
-            leaving = (dependent * self.rng.random(dependent.shape)).argmax(axis=1)
-            reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum(axis=1)
-            joining = (reached <= reached[:, -1:] * self.rng.random((len(todo), 1))).sum(axis=1) % len(spare)
-            Z[todo, leaving], y[todo, leaving] = spare[joining], self.responses(pilot)[joining]
+            # A row is dependent if it has a part in the null space of Uᵀ. One of those leaves, and others may.
+            null = np.abs(_null_vectors(U @ U.mT, self.rng))
+            lots = np.where(null > 1e-3 * null.max(axis=1, keepdims=True), self.rng.random(null.shape), 1.0)
+            which, leaving = np.nonzero(lots <= np.maximum(lots.min(axis=1, keepdims=True), LEAVING))
+            reached = pilot.weigh(np.abs(lacking @ unit_spare.T) > 1e-6).cumsum().reshape(len(todo), -1)
+            ends = np.append(0.0, reached[:, -1])
+            draws = ends[which] + np.diff(ends)[which] * self.rng.random(len(which))
+            joining = reached.ravel().searchsorted(draws, "right") % len(spare)
+            Z[todo[which], leaving], y[todo[which], leaving] = spare[joining], self.responses(pilot)[joining]
         return np.isin(np.arange(len(Z)), todo, invert=True)
 
     @cached_property
@@ -226,6 +227,12 @@ def _reweigh(theta: Array, weigh: Weigh, block: Block) -> Array:
 
 def _sizes(thetas: Array, block: Block) -> Array:
     return np.abs(block.y[:, None] - block.project(thetas))
+
+
+def _null_vectors(grams: Array, rng: np.random.Generator) -> Array:
+    """One step of inverse iteration on each. Its result is huge, and in the null space, if there is one."""
+    shifted = grams + NULL_RIDGE * np.eye(grams.shape[1])
+    return np.linalg.solve(shifted, rng.standard_normal((*grams.shape[:2], 1)))[..., 0]
 
 
 def _unit_rows(Z: Array) -> Array:

@@ -1,15 +1,16 @@
 """Penalties on the coefficients. Each one's CVXPY expression is its definition."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import cvxpy as cp
 import numpy as np
+from scipy import sparse
 
-from lossform.data.arrays import TINY, Array, identity
+from lossform.data.arrays import TINY, Array, identity, scale_rows
 from lossform.data.labels import column_numbers, in_column_order, per_coefficient
-from lossform.data.numbers import as_numbers, present_value, require_number
+from lossform.data.numbers import as_numbers, present_value, require_flag, require_number
 from lossform.errors import InputError
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import Symbols
@@ -64,12 +65,41 @@ class PenaltySum(Sum, Penalty):
 
 
 @dataclass(frozen=True)
-class _Separable(Penalty):
-    alpha: Any
+class Scalable(Penalty):
+    """α times a function of the coefficients. Without α, `path` and `tune` choose a grid for it.
+
+    With `standardize`, each coefficient counts times its column's standard deviation.
+    """
+
+    alpha: Any = None
+    standardize: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         keep_own_numbers(self)
-        if not isinstance(self.alpha, cp.Expression):  # a parameter may get its value later
+        require_flag(self.standardize, "standardize")
+
+    @property
+    def _given_alpha(self) -> Any:
+        if self.alpha is None:
+            name = type(self).__name__
+            raise InputError(f"{name} has no alpha. Give one, or let lf.tune or lf.path choose a grid for it.")
+        return self.alpha
+
+    def units(self, m: Symbols) -> Array:
+        """By which each coefficient is multiplied."""
+        return m.spreads() if self.standardize else np.ones(m.p)
+
+    def _scaled(self, m: Symbols) -> Any:
+        return sparse.diags_array(self.units(m)) @ m.coef if self.standardize else m.coef
+
+
+@dataclass(frozen=True)
+class _Separable(Scalable):
+    degree: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.alpha is None or isinstance(self.alpha, cp.Expression)):  # a parameter may get its value later
             self._checked(as_numbers(self.alpha, self._what))
 
     def _checked(self, alphas: Array) -> Array:
@@ -82,11 +112,14 @@ class _Separable(Penalty):
         return f"{type(self).__name__}'s alpha"
 
     def _alphas(self, m: Symbols) -> Array:
-        return self._checked(per_coefficient(self.alpha, self._what, m.p, m.names))
+        alphas = self._checked(per_coefficient(self._given_alpha, self._what, m.p, m.names))
+        return alphas * self.units(m) ** self.degree if self.standardize else alphas
 
 
 class Ridge(_Separable):
     """½α‖coef‖². `alpha` is a number, one a coefficient, or a dict by column."""
+
+    degree = 2
 
     def __call__(self, m: Symbols) -> Any:
         return self._alphas(m) @ cp.square(m.coef) / 2
@@ -123,35 +156,34 @@ class Lasso(_Separable):
 
 
 @dataclass(frozen=True)
-class _OneAlpha(Penalty):
-    alpha: Any
-
+class _OneAlpha(Scalable):
     def __post_init__(self) -> None:
-        keep_own_numbers(self)
-        if not isinstance(self.alpha, cp.Expression):  # a parameter may get its value later
+        super().__post_init__()
+        if not (self.alpha is None or isinstance(self.alpha, cp.Expression)):  # a parameter may get its value later
             _ = self._alpha
 
     @property
     def _alpha(self) -> float:
         what = f"{type(self).__name__}'s alpha"
-        return require_number(present_value(self.alpha, what), what, ends="[)")
+        return require_number(present_value(self._given_alpha, what), what, ends="[)")
 
 
 class TotalVariation(_OneAlpha):
     """α‖diff(coef)‖₁."""
 
     def __call__(self, m: Symbols) -> Any:
-        return self._alpha * cp.norm1(cp.diff(m.coef)) if m.p > 1 else cp.Constant(0.0)
+        return self._alpha * cp.norm1(cp.diff(self._scaled(m))) if m.p > 1 else cp.Constant(0.0)
 
     def program(self, m: Symbols) -> Program:
-        return Program.of_rows(m.coef_rows[1:] - m.coef_rows[:-1], 0.0, -self._alpha, self._alpha)
+        rows = scale_rows(m.coef_rows, self.units(m))
+        return Program.of_rows(rows[1:] - rows[:-1], 0.0, -self._alpha, self._alpha)
 
 
 @dataclass(frozen=True)
 class GroupLasso(_OneAlpha):
     """α·Σ‖coef_g‖₂. `groups` lists each group's columns, or gives each column's group label."""
 
-    groups: Any
+    groups: Any = None
 
     sparse = by_groups = True
 
@@ -174,7 +206,8 @@ class GroupLasso(_OneAlpha):
         return [np.array(group) for group in by_label.values()]
 
     def __call__(self, m: Symbols) -> Any:
-        return self._alpha * sum((cp.pnorm(m.coef[group], 2) for group in self._members(m)), cp.Constant(0.0))
+        coef = self._scaled(m)
+        return self._alpha * sum((cp.pnorm(coef[group], 2) for group in self._members(m)), cp.Constant(0.0))
 
     def program(self, m: Symbols) -> Program:
         """α·Σ t_g with ‖coef_g‖ ≤ t_g."""
@@ -182,7 +215,8 @@ class GroupLasso(_OneAlpha):
         if not members:
             return Program.empty(m.p + 1, m.is_dense)
         columns = np.concatenate([np.append(m.p + g, group) for g, group in enumerate(members)]) + 1
-        program = Program.of_rows(-identity(m.p + 1 + len(members), m.is_dense)[columns], 0.0, -np.inf, np.inf)
+        units = np.concatenate([[1.0], self.units(m), np.ones(len(members))])
+        program = Program.of_rows(-scale_rows(identity(len(units), m.is_dense), units)[columns], 0.0, -np.inf, np.inf)
         program.c[m.p + 1 :] = self._alpha
         sizes = np.array([len(group) + 1 for group in members])
         first = sizes.cumsum() - sizes
@@ -191,7 +225,7 @@ class GroupLasso(_OneAlpha):
 
     def on_columns(self, m: Symbols, columns: Array) -> Penalty | None:
         members = self._members(m)
-        if members and np.bincount(np.concatenate(members)).max() > 1:
+        if self.standardize or (members and np.bincount(np.concatenate(members)).max() > 1):
             return None
         place = np.full(m.p, -1)
         place[columns] = np.arange(len(columns))

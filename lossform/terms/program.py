@@ -90,7 +90,8 @@ class Program(NamedTuple):
 
     def mapped(self, function: Callable[[Array], Array]) -> "Program":
         """With the function applied to each array of a stack, as to pick some of its programs."""
-        return self._replace(**{name: function(getattr(self, name)) for name in ARRAYS})
+        arrays: dict[str, Any] = {name: function(getattr(self, name)) for name in ARRAYS}
+        return self._replace(**arrays)
 
     def densified(self) -> "Program":
         return self if self.is_dense else self._replace(P=dense(self.P), A=dense(self.A))

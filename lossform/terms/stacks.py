@@ -23,7 +23,8 @@ def stack_of(programs: Sequence[Program], count: int) -> Program:
     """One program may stand for all."""
     if len(programs) == 1:
         return programs[0].mapped(lambda values: values[None].repeat(count, axis=0))
-    return programs[0]._replace(**{name: np.array([getattr(one, name) for one in programs]) for name in ARRAYS})
+    arrays: dict[str, Any] = {name: np.array([getattr(one, name) for one in programs]) for name in ARRAYS}
+    return programs[0]._replace(**arrays)
 
 
 def losses_of(losses: Sequence[RowLoss]) -> RowLoss:
@@ -53,7 +54,7 @@ def with_rows(regulariser: Program, loss: RowLoss, Z: Array, y: Array, w: Array)
     """
     (count, n, d), (_, own, k) = Z.shape, regulariser.A.shape
     has_maximum = bool(np.any(loss.maximum))
-    parts = [(1.0, y - plq.knot, w * plq.lo, w * plq.hi, plq.smoothing / w) for plq in loss.plqs]
+    parts: list[Any] = [(1.0, y - plq.knot, w * plq.lo, w * plq.hi, plq.smoothing / w) for plq in loss.plqs]
     parts += [(side * w[:, None], side * w * y, 0.0, np.inf, 0.0) for side in (1.0, -1.0) if has_maximum]
     m, width = own + n * len(parts), k + 1 if has_maximum else k
     columns, vectors = np.zeros((count, width, m)), np.empty((4, count, m))  # with the rows last, products are faster
@@ -70,4 +71,5 @@ def with_rows(regulariser: Program, loss: RowLoss, Z: Array, y: Array, w: Array)
         c[:, :d] -= loss.linear * times(Z.mT, w)
     if has_maximum:
         columns[:, k, m - 2 * n :], c[:, k:] = 1.0, loss.maximum
-    return Program(P, c, columns.mT, *vectors, cones=regulariser.cones)
+    b, lo, hi, smoothing = vectors
+    return Program(P, c, columns.mT, b, lo, hi, smoothing, regulariser.cones)

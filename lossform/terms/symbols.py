@@ -1,6 +1,6 @@
 """`m`, the symbolic fit that penalties and constraints are written on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ class Symbols:
     p: int
     names: Names
     has_intercept: bool
+    spreads: Any = field(default=None, kw_only=True)  # a function that gives the standard deviation of each column
 
     @property
     def is_dense(self) -> bool:

@@ -19,7 +19,8 @@ def _with_parameters(term: Any) -> str:
             return f"{value:.6g}"
         return reprlib.repr(value.tolist() if isinstance(value, np.ndarray) else value)
 
-    return f"{type(term).__name__}({', '.join(f'{name}={shown(value)}' for name, value in vars(term).items())})"
+    given = (f"{name}={shown(value)}" for name, value in vars(term).items() if name != "standardize" or value)
+    return f"{type(term).__name__}({', '.join(given)})"
 
 
 def keep_own_numbers(term: Any) -> None:

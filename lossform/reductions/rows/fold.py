@@ -15,6 +15,7 @@ from lossform.terms.row_loss import CUSP_ROUNDING, PLQ, RowLoss, weighted_sum
 
 ALL = slice(None)
 NO_BAND = -1.0  # keeps only the pinned rows and those that crossed
+BINS = 4000  # each pass then narrows the range of the median by about that factor
 FADED = 50  # temperatures below the largest residual, where a row's share of a smooth maximum is below rounding
 
 
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     whiten: Array | None  # form the sums in these coordinates
     top_weight: float  # the rows of the maximum are divided by this
     window: tuple[float, float] | None  # collect the |r| in this range
+    most_inside: float = np.inf  # more of them are pooled into bins
 
 
 class Softmax(NamedTuple):
@@ -72,6 +74,7 @@ class Fold:
     softmax: list[Softmax] = field(default_factory=list)
     below: float = 0.0  # the weight of the rows under the window
     inside: list[Array] = field(default_factory=list)  # |r|, and w if there is one, of those in it
+    blur: float = 0.0  # how far pooling has moved any of them
 
 
 def fold(rows: Rows, plan: Plan) -> Fold:
@@ -94,7 +97,8 @@ def _fold_block(plan: Plan, block: Block) -> Fold:
         under = sizes < low
         inside = np.flatnonzero((sizes <= high) ^ under)
         total.below = float(np.count_nonzero(under) if block.w is None else block.w @ under)
-        total.inside = [sizes[inside][None] if block.w is None else np.array([sizes[inside], block.w[inside]])]
+        is_even = block.w is None and plan.most_inside == np.inf
+        total.inside = [sizes[inside][None] if is_even else np.array([sizes[inside], block.weights[inside]])]
     return total
 
 
@@ -254,11 +258,24 @@ def _largest(values: Array, count: int) -> Array:
     return index[values[index] > -np.inf]
 
 
+def _pooled(inside: list[Array]) -> tuple[Array, float]:
+    """The least value and the weight of each bin, and the widest range of values in one."""
+    sizes, weights = np.concatenate(inside, axis=1)
+    order = sizes.argsort()
+    sizes = sizes[order]
+    firsts = np.unique(sizes.searchsorted(np.linspace(sizes[0], sizes[-1], BINS)))
+    widest = (np.maximum.reduceat(sizes, firsts) - sizes[firsts]).max()
+    return np.array([sizes[firsts], np.add.reduceat(weights[order], firsts)]), float(widest)
+
+
 def _merge(plan: Plan, parts: list[Fold]) -> Fold:
     added = ("value", "moment", "hessian", "squares", "crossed", "not_finite", "below")
     sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in added}
     total = Fold(**sums, top=max(part.top for part in parts))
-    total.inside = [values for part in parts for values in part.inside]
+    total.inside, total.blur = [values for part in parts for values in part.inside], max(part.blur for part in parts)
+    if sum(values.shape[1] for values in total.inside) > plan.most_inside:
+        pooled, blur = _pooled(total.inside)
+        total.inside, total.blur = [pooled], total.blur + blur
     if total.crossed <= plan.rule.most_crossings:
         total.kept = [kept for part in parts for kept in part.kept]
     for side in zip(*(part.worst for part in parts), strict=True):

@@ -18,6 +18,7 @@ WELL_RESOLVED = 1e6  # roundings, above which the residuals have digits to spare
 WEAK_DATA = 1e-4  # in an exact fit only the regulariser decides, however small it is beside the loss's slopes
 CANCELLING_DUALS = 1e-3  # the duals of constraints can grow and cancel, so only this share of them counts
 OBJECTIVE_ROUNDING = 1e-12  # of a sum over many rows
+MOST_SENT = 10_000  # residuals near the median that a Dask task may send on
 FEASIBLE = 1e-9  # a violation that no longer matters when two points are compared
 
 
@@ -90,6 +91,7 @@ def evaluate(problem: ScaledProblem, point: Point, rule: Rule, hessian: Array | 
         whiten=problem.whiten,
         top_weight=problem.survey.top_weight,
         window=problem.window,
+        most_inside=MOST_SENT if rows.lazy else np.inf,
     )
     sums = fold(rows, plan)
     problem.effort.passes += 1

@@ -1,5 +1,6 @@
 """The exact median of |r| over all rows. A pass collects only the values in a window around the sample's median."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -28,15 +29,24 @@ def window(problem: ScaledProblem, x: Array, width: float = STANDARD_ERRORS) -> 
     return (0.0 if np.isnan(low) else low), (np.inf if np.isnan(high) else high)
 
 
-def exact_median(iterate: Iterate) -> float:
-    """If the window missed it, a wider one is tried."""
-    median, width = iterate.median(), STANDARD_ERRORS
+def exact_median(iterate: Iterate, is_enough: Callable[[float, float], bool] = lambda median, blur: False) -> float:
+    """If the window missed it, a wider one is tried. If it was blurred by pooling, a narrower one is."""
+    median, blur, width = iterate.median(), iterate.sums.blur, STANDARD_ERRORS
     while np.isnan(median):
-        wider = replace(iterate.problem, window=window(iterate.problem, iterate.x, width))
-        again = Screening.of(wider).gradient_pass(iterate.point.without_rows())
-        assert again is not None
-        median, width = again.median(), 4 * width
+        median, blur = _median_within(iterate, window(iterate.problem, iterate.x, width))
+        width *= 4
+    while blur > iterate.problem.options.tol / 10 * median and not is_enough(median, blur):
+        finer, less = _median_within(iterate, (median - blur, median + 2 * blur))
+        if not (finer >= 0 and less < blur):  # it lies in a gap between two clusters
+            break
+        median, blur = finer, less
     return median
+
+
+def _median_within(iterate: Iterate, ends: tuple[float, float]) -> tuple[float, float]:
+    again = Screening.of(replace(iterate.problem, window=ends)).gradient_pass(iterate.point.without_rows())
+    assert again is not None
+    return again.median(), again.sums.blur
 
 
 def following_median(iterate: Iterate) -> Iterate:
@@ -44,7 +54,8 @@ def following_median(iterate: Iterate) -> Iterate:
 
     It is returned as it is if the scale already fits.
     """
-    old, median = iterate.problem, exact_median(iterate)
+    old = iterate.problem
+    median = exact_median(iterate, lambda median, blur: blur < abs(median - old.median) / 10)
     if abs(median - old.median) <= old.options.tol * old.median:
         return iterate
     median = max(median, EXACT_FIT * iterate.scale.noise)

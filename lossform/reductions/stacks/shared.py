@@ -4,7 +4,6 @@ As for one fit, quasi-Newton steps solve a smooth loss, and bring a kinked one s
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -39,7 +38,8 @@ class Shared(NamedTuple):
 
     def totals(self, stack: Stack, theta: Array) -> Totals:
         totals = totals_of(self.survey.rows, self.weights, stack.loss, theta)
-        totals.moment[:, 0] *= stack.T[0, 0].any()
+        if not stack.has_intercept:
+            totals.moment[:, 0] = 0.0
         return totals
 
     def weights_in(self, sample: Rows) -> Array:
@@ -70,12 +70,12 @@ def solve_shared(stack: Stack, data: Shared, start: Array, options: Options) -> 
         first = data.totals(stack.take(np.arange(1)), theta[:1])
         totals = Totals(*(np.broadcast_to(line, (len(theta), *line.shape[1:])) for line in first))
     else:
-        theta = _with_best_intercepts(stack, data, theta) if stack.T[0, 0].any() and data.weights is None else theta
+        theta = _with_best_intercepts(stack, data, theta) if stack.has_intercept and data.weights is None else theta
         totals = data.totals(stack, theta)
     at = Position(theta, totals, np.full(len(theta), np.inf), u)  # it may break a constraint
     H, unit = _hessians(stack, data, theta)
     if stack.loss.has_kinks:
-        yield from _bands(stack, data, _warmed_up(stack, data, at, H, unit, options), unit, options)
+        yield from _bands(stack, data, _warmed_up(stack, data, at, H, unit, options), options)
         return
     numbers, is_exact = np.arange(len(theta)), _has_one_hessian(stack, data)
     for steps in range(1, MOST_STEPS + 1):
@@ -181,43 +181,54 @@ def _warmed_up(stack: Stack, data: Shared, at: Position, H: Array, unit: Array, 
     return at
 
 
-def _bands(stack: Stack, data: Shared, at: Position, unit: Array, options: Options) -> Iterator[Solved]:
-    """Solve exactly for the rows nearest to a kink, with the others held on their sides of it."""
-    rows, numbers, count = data.survey.rows, np.arange(len(unit)), int(band_size(data.survey.rows))
-    for _ in range(MOST_BANDS):
+class Band(NamedTuple):
+    """Each problem's rows nearest to a kink."""
+
+    numbers: Array
+    Z: Array
+    y: Array
+    w: Array
+    width: Array
+
+    @classmethod
+    def of(cls, stack: Stack, data: Shared, r: Array, count: int) -> "Band":
+        """A row of high leverage counts as nearer, since a step moves it more."""
+        rows = data.survey.rows
         weights = rows.whole.weights[None] if data.weights is None else data.weights
-        distances = reduce(np.minimum, (np.abs(plq.distance(at.totals.residuals)) for plq in stack.loss.plqs))
+        distances = reduce(np.minimum, (np.abs(plq.distance(r)) for plq in stack.loss.plqs))
         distances /= data.survey.row_norms
         if not weights.all():
             np.copyto(distances, np.inf, where=weights == 0)
         count = min(count, int(np.count_nonzero(weights, axis=1).min()))
-        index = np.argpartition(distances, count - 1, axis=1)[:, :count]
-        block, w = rows.block(index.ravel()), np.take_along_axis(weights, index, 1)
-        Z = with_ones(block.X).reshape(*index.shape, -1)
-        Z[..., 0] *= stack.T[0, 0].any()
-        program = with_rows(stack.regulariser, replace(stack.loss, linear=0.0), Z, block.y.reshape(index.shape), w)
+        numbers = np.argpartition(distances, count - 1, axis=1)[:, :count]
+        block = rows.block(numbers.ravel())
+        Z = with_ones(block.X).reshape(*numbers.shape, -1)
+        Z[..., 0] = 1.0 if stack.has_intercept else 0.0
+        width = np.take_along_axis(distances, numbers, 1).max(axis=1, keepdims=True) + np.sqrt(TINY)
+        return cls(numbers, Z, block.y.reshape(numbers.shape), np.take_along_axis(weights, numbers, 1), width)
 
-        def folded(
-            totals: Totals, loss: RowLoss = stack.loss, index: Array = index, Z: Array = Z, w: Array = w
-        ) -> Array:
-            slopes = slopes_and_total(RowLoss(loss.plqs), np.take_along_axis(totals.residuals, index, 1), w)[0]
-            return totals.moment - times(Z.mT, slopes)
+    def folded(self, loss: RowLoss, totals: Totals) -> Array:
+        """The moment of the other rows, and of the loss's linear part."""
+        r = np.take_along_axis(totals.residuals, self.numbers, 1)
+        return totals.moment - times(self.Z.mT, slopes_and_total(RowLoss(loss.plqs), r, self.w)[0])
 
-        width = np.take_along_axis(distances, index, 1).max(axis=1, keepdims=True) + np.sqrt(TINY)
-        scaled = Scaled.of(
-            stack._replace(weight=w.sum(axis=1, keepdims=True)),
-            program._replace(c=program.c - folded(at.totals)),
-            at.theta,
-            width,
-        )
+
+def _bands(stack: Stack, data: Shared, at: Position, options: Options) -> Iterator[Solved]:
+    """Solve exactly for the rows nearest to a kink, with the others held on their sides of it."""
+    numbers, count = np.arange(len(at.theta)), int(band_size(data.survey.rows))
+    for _ in range(MOST_BANDS):
+        band = Band.of(stack, data, at.totals.residuals, count)
+        program = with_rows(stack.regulariser, RowLoss(stack.loss.plqs), band.Z, band.y, band.w)
+        model = program._replace(c=program.c - band.folded(stack.loss, at.totals))
+        scaled = Scaled.of(stack._replace(weight=band.w.sum(axis=1, keepdims=True)), model, at.theta, band.width)
         guess = solve_stack(scaled.program, np.zeros(program.b.shape), options)
         u = guess.u * scaled.dual_factors
         trial = _moved(stack, data, scaled.moved(stack, at.theta, guess), u[:, : stack.own])
-        verdicts = _certified(stack, data, program, trial, u, folded(trial.totals), options.tol)
-        yield _solved(numbers, data, trial, verdicts, options.tol, guess.steps, count)
+        verdicts = _certified(stack, data, program, trial, u, band.folded(stack.loss, trial.totals), options.tol)
+        yield _solved(numbers, data, trial, verdicts, options.tol, guess.steps, band.y.shape[1])
         if not len(again := np.flatnonzero(~verdicts.passed(options.tol))) or options.expired:
             return
-        numbers, stack, data, unit, count = numbers[again], stack.take(again), data.take(again), unit[again], 2 * count
+        numbers, stack, data, count = numbers[again], stack.take(again), data.take(again), 2 * count
         at = _better(at.take(again), trial.take(again))
 
 
@@ -233,17 +244,7 @@ def _certified(
 def _solved(
     numbers: Array, data: Shared, at: Position, verdicts: Verdicts, tol: float, steps: int, kept: int
 ) -> Solved:
-    passed = verdicts.passed(tol)
-    passed = slice(None) if passed.all() else passed  # which copies no residuals
     theta, duals = data.survey.to_user(at.theta.T).T, verdicts.duals[:, : at.u.shape[1]]
-    lines = (
-        numbers,
-        theta,
-        at.totals.residuals,
-        at.objective,
-        verdicts.gap,
-        verdicts.violation,
-        duals,
-        np.inf + 0 * numbers,
-    )
-    return Solved(*(line[passed] for line in lines), steps, kept)  # type: ignore[call-arg]
+    gap, violation, medians = verdicts.gap, verdicts.violation, np.full(len(numbers), np.inf)
+    solved = Solved(numbers, theta, at.totals.residuals, at.objective, gap, violation, duals, medians, steps, kept)
+    return solved.only(verdicts.passed(tol))

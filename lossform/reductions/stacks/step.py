@@ -30,13 +30,17 @@ class Stack(NamedTuple):
         )
 
     @property
+    def has_intercept(self) -> bool:
+        return bool(self.T[0, 0].any())
+
+    @property
     def own(self) -> int:
         """The number of the regulariser's rows, which come first."""
         return self.regulariser.b.shape[1]
 
 
 class Solved(NamedTuple):
-    """The problems that passed, by their numbers in the stack."""
+    """Problems by their numbers in the stack."""
 
     numbers: Array
     theta: Array
@@ -48,6 +52,11 @@ class Solved(NamedTuple):
     medians: Array  # of |r|
     iterations: int
     kept_rows: int
+
+    def only(self, passed: Array) -> "Solved":
+        if passed.all():  # so that no residuals are copied
+            return self
+        return self._make(line[passed] if isinstance(line, np.ndarray) else line for line in self)
 
 
 class Scaled(NamedTuple):

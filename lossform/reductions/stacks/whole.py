@@ -21,6 +21,7 @@ from lossform.terms.stacks import with_rows
 
 MOST_ROUNDS = 3  # each starts from the last, in the units of its residuals
 MOST_SCALES = 40  # that the fixed point of an open scale may try
+POLISHED = 1e-12  # a larger error means that the active set was missed, which a single fit would find
 COLLAPSED = 1e-3  # of its start: a scale that falls so far is left to the route that can follow it to 0
 RIDGE = 1e-2 / MAX_INFLATION  # lets a singular Gram matrix factorise, and still shows it to be singular
 WEIGHT_RANGE = 1e6  # beyond it, a Gram matrix no longer shows what the light rows say
@@ -94,14 +95,17 @@ def solve_whole(stack: Stack, groups: Groups, follows_median: bool, options: Opt
         objective = slopes_and_total(stack.loss, r, w)[1] + stack.regulariser.value(theta)
         objective += (stack.loss.offset + stack.loss.maximum * np.abs(w * r).max(axis=1, keepdims=True))[:, 0]
         verdicts = certify_stack(program, x, guess.u * scaled.dual_factors, stack.own, typical, objective, tol, None)
+        is_exact = np.maximum(verdicts.gap, verdicts.violation) <= POLISHED
         if follows_median:
             verdicts = verdicts._replace(gap=np.maximum(verdicts.gap, np.abs(typical / scale - 1)[:, 0]))
             typical = scale
-        passed, duals = verdicts.passed(tol), verdicts.duals[:, : stack.own]
+        passed, duals = is_exact & verdicts.passed(tol), verdicts.duals[:, : stack.own]
         users = theta.copy()
         users[:, 0] += groups.origin[:, 0] - np.vecdot(groups.origin[:, 1:], theta[:, 1:])
-        lines = numbers, users, r, objective, verdicts.gap, verdicts.violation, duals, typical[:, 0]
-        yield Solved(*(line[passed] for line in lines), guess.steps, y.shape[1])  # type: ignore[call-arg]
+        gap, violation = verdicts.gap, verdicts.violation
+        yield Solved(numbers, users, r, objective, gap, violation, duals, typical[:, 0], guess.steps, y.shape[1]).only(
+            passed
+        )
         again = np.flatnonzero(~passed & np.isfinite(objective))
         if follows_median or not len(again) or options.expired:
             return
