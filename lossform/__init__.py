@@ -12,9 +12,11 @@ from lossform.model import Built, Model, fit
 from lossform.result import Fit
 from lossform.study.comparison import compare
 from lossform.study.groups import by_group
-from lossform.study.inference import Intervals, intervals
-from lossform.study.noncrossing import quantiles
+from lossform.study.inference import intervals
+from lossform.study.noncrossing import Quantiles, quantiles
 from lossform.study.paths import Fits, path
+from lossform.study.process import QuantileIntervals
+from lossform.study.summary import Intervals
 from lossform.study.tuning import Tuning, tune
 from lossform.table import Table
 from lossform.terms.constraints import Bounds, Linear, Monotone, Simplex
@@ -40,7 +42,7 @@ __all__ = [
     "GroupLasso", "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss",
     "LossformError", "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge",
     "Simplex", "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
-    "Cauchy", "Nonconvex", "Tukey", "Welsch",
+    "Cauchy", "Nonconvex", "QuantileIntervals", "Quantiles", "Tukey", "Welsch",
     "by_group", "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
 ]  # fmt: skip
 

@@ -10,6 +10,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
+from lossform.calls import takes_formula
 from lossform.certificate.optimality import Certificate
 from lossform.data.arrays import Array
 from lossform.data.labels import per_coefficient, pick_columns
@@ -97,11 +98,13 @@ class Model:
             shown.append("intercept=False")
         return f"Model({', '.join(shown)})"
 
+    @takes_formula
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
+        data: Any = None,
         weights: Any = None,
         start: Any = None,
         solver: str = "auto",
@@ -114,6 +117,7 @@ class Model:
 
         Args:
             X: An array, list, sparse matrix, data frame or Dask collection, with one row an observation.
+                Or a formula; y, or `data`, is then a table. Every function of (X, y) takes those too.
             y: One response a row, or a table with a column for each output.
             weights: They multiply each row's loss; a row of weight 0 is absent. In the two max losses they multiply r.
             start: A `Fit`, or (intercept, *coef), to begin from. Only for a non-convex loss can it change the answer.
@@ -131,8 +135,17 @@ class Model:
             return timed(fit_outputs(self.terms, rows, options, theta), started)
         return timed(single.fit(self.on(rows), options, theta), started)
 
+    @takes_formula
     def check(
-        self, X: Any, y: Any, coef: Any, intercept: float = 0.0, *, weights: Any = None, tol: float = 1e-7
+        self,
+        X: Any,
+        y: Any = None,
+        coef: Any = None,
+        intercept: float = 0.0,
+        *,
+        data: Any = None,
+        weights: Any = None,
+        tol: float = 1e-7,
     ) -> Certificate:
         """Judge an answer from anywhere by the test that lossform's own must pass. It costs about one fit.
 
@@ -151,7 +164,8 @@ class Model:
         """This model on checked rows."""
         return Problem.of(self.terms, rows)
 
-    def build(self, X: Any, y: Any, *, weights: Any = None) -> Built:
+    @takes_formula
+    def build(self, X: Any, y: Any = None, *, data: Any = None, weights: Any = None) -> Built:
         """The problem as one would write it in CVXPY by hand. `Huber()` first has its δ found by a fit."""
         rows = read_in_memory(X, y, weights, "Model.build")
         loss, penalty, functions, intercept = self.terms
@@ -170,7 +184,7 @@ class Model:
 
 def fit(
     X: Any,
-    y: Any,
+    y: Any = None,
     loss: Any = Huber(),
     penalty: Any = None,
     constraints: Any = None,
@@ -178,7 +192,7 @@ def fit(
     **how: Any,
 ) -> Fit:
     """Short for `Model(loss, penalty, constraints, intercept).fit(X, y, **how)`."""
-    if unknown := how.keys() - {"weights", "start", *OPTIONS}:
+    if unknown := how.keys() - {"data", "weights", "start", *OPTIONS}:
         raise InputError(f"There is no option {min(unknown)!r}. Use intercept, weights, start, {', '.join(OPTIONS)}.")
     return Model(loss, penalty, constraints, intercept).fit(X, y, **how)
 

@@ -1,17 +1,19 @@
 """What a fit returns."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lossform.data.arrays import Array
-from lossform.data.inputs import read_new
+from lossform.data.formulas import design_of, with_gaps
+from lossform.data.inputs import at_new_rows
 from lossform.data.labels import column_numbers
 from lossform.data.lazy import is_lazy, predict_lazily
 from lossform.data.rows import Names
 from lossform.table import Table
+from lossform.terms.declaration import Terms
 from lossform.terms.term import Own
 
 
@@ -29,6 +31,14 @@ class Effort:
     polish_seconds: float = 0.0
     passes: int = 0  # of the reduction loop, over all rows
     kept_rows: int = 0  # in the last problem
+
+
+class Source(NamedTuple):
+    """The model and the weights of a fit."""
+
+    terms: Terms
+    weights: Array | None
+    start: Any = None  # the S-estimate that set the loss's scale, if one did
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,6 +63,8 @@ class Fit:
         unidentified: The columns whose coefficients neither the data, a ridge nor a binding constraint determines.
         loss: The loss, with its scale resolved; a tuple, if several outputs each have their own.
         outputs: The labels of y's columns, if it has several.
+        dropped: How many rows a formula left out for missing values. Their residuals are NaN.
+        source: What `intervals` needs to know of how it was fitted.
         effort: What the backend itself did.
     """
 
@@ -72,6 +84,8 @@ class Fit:
     unidentified: tuple[Any, ...]
     loss: Any
     outputs: Names = None
+    dropped: int = 0
+    source: Source | None = None
     effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
@@ -91,10 +105,14 @@ class Fit:
         return np.concatenate([[self.intercept], self.coef])
 
     def predict(self, X: Any) -> Any:
-        """Predictions at new rows. The columns of a data frame are matched by name."""
-        if is_lazy(X):
+        """Predictions at new rows. The columns of a data frame are matched by name. A formula takes raw rows."""
+        if is_lazy(X) and not design_of(self.names):
             return predict_lazily(X, self.coef, self.intercept, self.names)
-        return read_new(X, len(self.coef), self.names) @ self.coef + self.intercept
+        return at_new_rows(lambda matrix: matrix @ self.coef + self.intercept, X, len(self.coef), self.names)
+
+    def aligned(self, kept: Array) -> Any:
+        """With a place for each row that a formula left out."""
+        return replace(self, residuals=with_gaps(self.residuals, kept), dropped=int(np.count_nonzero(~kept)))
 
     def as_fields(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(Fit)}
@@ -102,7 +120,8 @@ class Fit:
     def __getstate__(self) -> dict[str, Any]:
         """A user's function may not pickle, so its description goes in its place."""
         own = any(isinstance(term, Own) for _, term in getattr(self.loss, "parts", ()))
-        return {**vars(self), "loss": repr(self.loss) if own else self.loss}
+        source = self.source if self.source and self.source.terms.is_built_in else None
+        return {**vars(self), "loss": repr(self.loss) if own else self.loss, "source": source}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -118,6 +137,8 @@ class Fit:
             f"{self._title}: {self.loss}, {self.status}",
             f"objective {self.objective:.8g}{checked}, solver {self.solver}, {self.seconds:.3g} s",
         ]
+        if self.dropped:
+            lines.append(rows_used(len(self.residuals) - self.dropped, self.dropped))
         if isinstance(self.duals, dict) and (binding := [str(k) for k, v in self.duals.items() if binds(v)]):
             lines.append(f"binding: {', '.join(binding)}")
         if self.unidentified:
@@ -138,6 +159,10 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return f"<p>{'<br>'.join(map(escape, self._headline()))}</p>{self._table()._repr_html_()}"
+
+
+def rows_used(count: int, dropped: int) -> str:
+    return f"{count:,} rows used" + (f"; {dropped:,} left out for missing values" if dropped else "")
 
 
 def binds(dual: Any) -> bool:

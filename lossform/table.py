@@ -43,11 +43,16 @@ class Table:
 
         return pd.DataFrame(self._columns)
 
+    def _cell(self, column: str, value: Any) -> str:
+        return _cell(value)
+
     def _cells(self) -> list[list[str]]:
         """The header and the rows as text; the middle of a long table is left out."""
         half = SHOWN_ROWS // 2
         shown = range(len(self)) if len(self) <= SHOWN_ROWS else [*range(half), None, *range(-half, 0)]
-        rows = [["…" if i is None else _cell(values[i]) for values in self._columns.values()] for i in shown]
+        rows = [
+            ["…" if i is None else self._cell(name, values[i]) for name, values in self._columns.items()] for i in shown
+        ]
         return [[_cell(name) for name in self._columns], *rows]
 
     def __repr__(self) -> str:

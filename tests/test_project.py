@@ -28,6 +28,7 @@ LAYERS = [
     "engine",
     "subsets",
     "families",
+    "calls",
     "model",
     "combinatorial",
     "study",

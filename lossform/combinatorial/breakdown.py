@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.combinatorial.result import RobustFit
 from lossform.data.arrays import Array
+from lossform.data.formulas import with_gaps
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import require_count, require_number
 from lossform.data.threads import own_threads
 from lossform.families.nonconvex import as_stationary, descend
 from lossform.model import Model, read_options, require_model, timed
-from lossform.result import Fit
+from lossform.result import Fit, Source
 from lossform.subsets.breakdown import (
     Trimmed,
     observations,
@@ -36,22 +38,30 @@ class BreakdownFit(RobustFit):
     Attributes:
         scale: The robust scale of the residuals, consistent with σ for normal errors.
         weights: By which the final fit multiplies each row's own. For `lts`, 1 on the kept rows, else 0.
+        c: For `mm`, the bisquare's c.
         reweighted: The fit that flags the outliers. For `lts`, a refit to the inliers; for `mm`, the fit itself.
     """
 
     scale: float
     weights: Array
     reweighted: Fit
+    c: float | None = None
+
+    def aligned(self, kept: Array) -> Any:
+        weights = with_gaps(self.weights, kept, 0.0)
+        return replace(super().aligned(kept), weights=weights, reweighted=self.reweighted.aligned(kept))
 
     def _headline(self) -> list[str]:
         return [*super()._headline(), f"scale {self.scale:.4g}"]
 
 
+@takes_formula
 def lts(
     X: Any,
-    y: Any,
+    y: Any = None,
     model: Model = Model(L2()),
     *,
+    data: Any = None,
     keep: int | None = None,
     weights: Any = None,
     seed: int = 0,
@@ -80,6 +90,7 @@ def lts(
         inliers = np.abs(rows.whole.residuals(search.theta(z))) <= CUTOFF * scale
         final = search.refit(replace(rows, w=np.where(inliers, w, 0.0)), fit.theta)
         scale = inlier_scale(final.residuals, w, scale, rank, floor)
+        fit = replace(fit, source=search.problem.source)
         return timed(_flagged("LTS", fit, final, scale, floor, kept, w), started)
 
 
@@ -91,11 +102,13 @@ def _best_rows(counts: Array, keep: float, floor: float, r: Array) -> Array:
     return shares
 
 
+@takes_formula
 def mm(
     X: Any,
-    y: Any,
+    y: Any = None,
     model: Model = Model(L2()),
     *,
+    data: Any = None,
     efficiency: float = EFFICIENCY,
     weights: Any = None,
     seed: int = 0,
@@ -121,8 +134,10 @@ def mm(
             fit = found.fit if found.has_converged else as_stationary(found, loss, options)
         else:  # the weights are then those of no one loss
             fit, _ = search.finish(start.theta, loss.weights, 1e-6)
+        fit = replace(fit, source=Source(problem.terms, rows.w, start))
         robustness = loss.weights(fit.residuals)
-        return timed(_flagged("MM", fit, fit, start.scale, start.floor, robustness, rows.whole.weights), started)
+        result = _flagged("MM", fit, fit, start.scale, start.floor, robustness, rows.whole.weights)
+        return timed(replace(result, c=loss.c), started)
 
 
 def _flagged(method: str, fit: Fit, final: Fit, scale: float, floor: float, weights: Array, w: Array) -> BreakdownFit:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.certificate.reweighting import magnitudes
 from lossform.combinatorial.joint import JointSearch
 from lossform.combinatorial.result import RobustFit
@@ -52,11 +53,13 @@ class Vote(NamedTuple):
     rows: int
 
 
+@takes_formula
 def ransac(
     X: Any,
-    y: Any,
+    y: Any = None,
     model: Model = Model(L2()),
     *,
+    data: Any = None,
     threshold: float | None = None,
     min_samples: int | None = None,
     max_trials: int | None = None,

@@ -8,6 +8,7 @@ import cvxpy as cp
 import numpy as np
 from scipy.special import ndtri
 
+from lossform.calls import takes_formula
 from lossform.combinatorial.slopes import Slopes
 from lossform.data.arrays import Array, dense
 from lossform.data.lazy import read_in_memory
@@ -48,11 +49,13 @@ class TheilSenFit(Fit):
         return low, high
 
 
+@takes_formula
 def theil_sen(
     X: Any,
-    y: Any,
+    y: Any = None,
     model: Model = Model(L2()),
     *,
+    data: Any = None,
     subset_size: int | None = None,
     max_subsets: int = 10_000,
     seed: int = 0,

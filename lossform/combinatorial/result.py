@@ -1,10 +1,12 @@
 """What the methods that choose rows return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from lossform.data.arrays import Array
+from lossform.data.formulas import with_gaps
 from lossform.result import Fit
 
 
@@ -24,13 +26,16 @@ class RobustFit(Fit):
     exact: bool
     method: str
 
+    def aligned(self, kept: Array) -> Any:
+        return replace(super().aligned(kept), inliers=with_gaps(self.inliers, kept, False))
+
     @property
     def _title(self) -> str:
         return f"{self.method} fit"
 
     def _headline(self) -> list[str]:
         count = (
-            f"{self.inliers.sum():,} of {len(self.inliers):,} rows are inliers"
+            f"{self.inliers.sum():,} of {len(self.inliers) - self.dropped:,} rows are inliers"
             if isinstance(self.inliers, np.ndarray)
             else "inliers"
         )

@@ -1,6 +1,6 @@
 """Data as users hold it, turned into arrays or refused with the reason."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,6 +11,7 @@ from narwhals.exceptions import DuplicateError
 from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix, dense
+from lossform.data.formulas import design_of, suggested_formula, with_gaps
 from lossform.data.labels import in_column_order, is_keyed, pick_columns
 from lossform.data.numbers import COUNT_TIME, ENCODE, real_array
 from lossform.data.rows import Names, Rows, require_finite
@@ -27,6 +28,8 @@ class Named:
 
 def read_rows(X: Any, y: Any, weights: Any = None, several: bool = False) -> Rows:
     """Check shapes, types and weights. X is not copied if it is already an array. With `several`, y may be a table."""
+    if isinstance(X, str) or y is None:
+        raise InputError('Give X and y; or a formula, such as "y ~ a + b", and a table.')
     matrix, names = read_matrix(X)
     n = matrix.shape[0]
     if not n:
@@ -78,6 +81,11 @@ def read_vector(values: Any, what: str, n: int) -> Array:
 
 def read_new(X: Any, p: int, names: Names, what: str = "X") -> Matrix:
     """Rows to predict at, with the columns of the fit in the order of the fit."""
+    if design := design_of(names):
+        matrix, kept = design.at(X)
+        if not kept.all():
+            raise InputError(f"{what} has a missing value in row {kept.argmin()}. Drop that row or fill in the value.")
+        return matrix
     if p > 1 and names and nw.dependencies.is_pandas_series(X) and is_keyed(X, what, names):  # one row of a frame
         X = dict(X.items())
     if _is_dict(X) and not names:
@@ -90,6 +98,14 @@ def read_new(X: Any, p: int, names: Names, what: str = "X") -> Matrix:
     matrix = matrix.astype(float, copy=False)
     require_finite(matrix, what, names)
     return matrix
+
+
+def at_new_rows(compute: Callable[[Matrix], Array], X: Any, p: int, names: Names) -> Array:
+    """A line for each new row. Under a formula, a row with a missing value gets NaN."""
+    if (design := design_of(names)) is None:
+        return compute(read_new(X, p, names))
+    matrix, kept = design.at(X)
+    return with_gaps(compute(matrix), kept)
 
 
 def require_same_index(inputs: dict[str, Any]) -> None:
@@ -159,6 +175,14 @@ def _frame_values(frame: Any, what: str) -> Matrix:
             return native.to_numpy()  # a view, where pandas can give one
     elif all(dtype == nw.Float64 for dtype in schema.values()):
         return real_array(frame.to_numpy(), what)
+    factors = [name for name, dtype in schema.items() if dtype in (nw.String, nw.Categorical, nw.Enum)]
+    if factors and what == "X":
+        kind = "text" if schema[factors[0]] == nw.String else "categorical values"
+        raise InputError(
+            f"Column {factors[0]!r} of X holds {kind}, not numbers. Give a formula and the whole table in place of X "
+            f'and y: lf.fit("{suggested_formula(list(schema), factors)}", table). '
+            "Or encode it, as with pandas.get_dummies."
+        )
     values = np.empty((len(frame), len(schema)), order="F")
     for j, column in enumerate(frame.iter_columns()):
         values[:, j] = _column_values(column, f"Column {column.name!r} of {what}")

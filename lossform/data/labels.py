@@ -8,11 +8,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from lossform.data.arrays import Array
+from lossform.data.formulas import design_of
 from lossform.data.numbers import as_numbers
 from lossform.data.rows import Names
+from lossform.data.tables import SHOWN_LABELS
 from lossform.errors import InputError
-
-SHOWN_LABELS = 20  # in a message
 
 
 def column_number(column: Any, p: int, names: Names) -> int:
@@ -27,20 +27,24 @@ def column_number(column: Any, p: int, names: Names) -> int:
         return found
     if is_position:
         return int(column) % p
-    labels = f"one of {list(names[:SHOWN_LABELS])}" if names else "a data frame for X to have names"
+    known = list(design.terms) if (design := design_of(names)) else list(names or ())
+    labels = f"one of {known[:SHOWN_LABELS]}" if names else "a data frame for X to have names"
     remedy = f"a position from 0 to {p - 1}, or {labels}" if by_position else f"a label, {labels}"
     raise InputError(f"There is no column {column!r}. Use {remedy}.")
 
 
 def column_numbers(key: Any, p: int, names: Names) -> int | Array:
-    """One column's number for a label or a position; an array of them for a list, a mask or a slice."""
+    """One column's number for a label or a position; an array for a formula's term, a list, a mask or a slice."""
+    if (term := _term(key, names)) is not None:
+        return term
     if isinstance(key, slice):
         return _slice_numbers(key, p, names)
     if isinstance(key, str) or not hasattr(key, "__len__") or _find(key, names) is not None:
         return column_number(key, p, names)
     entries = list(key)
     if not (entries and all(map(_is_flag, entries))):
-        return np.array([column_number(entry, p, names) for entry in entries], dtype=np.intp)
+        found = (column_number(entry, p, names) if (term := _term(entry, names)) is None else term for entry in entries)
+        return np.hstack([np.empty(0, dtype=np.intp), *found])
     if len(entries) != p:
         raise InputError(f"A mask of columns has {len(entries)} entries, but there are {p} columns. Give one each.")
     return np.flatnonzero(in_column_order(key, "A mask of columns", p, names))
@@ -60,11 +64,14 @@ def per_coefficient(value: Any, what: str, p: int, names: Names, default: float 
     """One number a coefficient, from a number, a sequence, or a dict or Series keyed by column."""
     numbers = as_numbers(value, what, default)
     if is_keyed(value, what, names):
-        columns = [column_number(column, p, names) for column, _ in value.items()]
-        if len(set(columns)) < len(columns) or numbers.size != len(columns):
+        terms = [
+            column_number(key, p, names) if (term := _term(key, names)) is None else term for key, _ in value.items()
+        ]
+        columns = [j for term in terms for j in np.atleast_1d(term)]
+        if len(set(columns)) < len(columns) or numbers.size != len(terms):
             raise InputError(f"{what} has several numbers for one column. Give each column one at most.")
         values = np.full(p, default)
-        values[columns] = numbers.ravel()
+        values[columns] = numbers.ravel().repeat(list(map(np.size, terms)))
         return values
     if numbers.ndim > 1 or not (numbers.size == p or (broadcast and numbers.size == 1)):
         choices = f"one number, or {p}" if broadcast else f"{p} numbers"
@@ -96,6 +103,18 @@ def pick_columns(present: list[Any], wanted: tuple[Any, ...], what: str) -> list
 
 def has_numeric_labels(names: Names) -> bool:
     return any(isinstance(label, Real) for label in names or ())
+
+
+def _term(key: Any, names: Names) -> Array | None:
+    """The columns of a formula's term, or of all the terms of one variable alone. A column's own name comes first."""
+    if (design := design_of(names)) is None or not isinstance(key, str) or key in (names or ()):
+        return None
+    found = (columns for term, columns in design.terms.items() if _plain(term) == _plain(key))
+    return next((np.array(columns, dtype=np.intp) for columns in found), None)
+
+
+def _plain(term: str) -> str:
+    return term.replace(" ", "").replace('"', "'").replace("`", "")
 
 
 def _find(column: Any, names: Names) -> int | None:

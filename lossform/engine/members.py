@@ -112,5 +112,6 @@ def report_all(
                 names=problem.m.names,
                 unidentified=(),
                 loss=problem.declared.loss.at_scale(median) if loss.needs_scale else loss,
+                source=problem.source,
                 effort=Effort(route, "native", "optimal", gap, solved.iterations, passes=1, kept_rows=solved.kept_rows),
             )

@@ -11,6 +11,7 @@ from lossform.data.rows import Rows
 from lossform.data.survey import PILOT_ROWS, Centred, Survey, centre, survey
 from lossform.errors import InputError
 from lossform.reductions.dense import require_columns
+from lossform.result import Source
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.losses import Loss, ResponseLoss
 from lossform.terms.responses import GivenResponses, for_partitions, working_responses
@@ -93,6 +94,10 @@ class Problem:
     @property
     def m(self) -> Symbols:
         return self.declared.m
+
+    @cached_property
+    def source(self) -> Source | None:
+        return None if self.rows.lazy else Source(self.terms, self.rows.w)
 
     def with_terms(self, terms: Terms) -> "Problem":
         """Another model on the same data."""

@@ -35,6 +35,7 @@ def report(problem: Problem, candidate: Candidate, certificate: Certificate, sta
         names=m.names,
         unidentified=m.labels(candidate.unidentified),
         loss=solution.loss if problem.declared.loss.needs_scale else problem.terms.loss,
+        source=problem.source,
         effort=effort,
     )
 

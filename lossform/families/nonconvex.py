@@ -50,10 +50,12 @@ def fit_nonconvex(problem: Problem, options: Options, theta: Array | None) -> Fi
                 raise
             fit = engine.fit(problem.with_declaration(replace(problem.declared, loss=convex)), options, theta)
             return replace(fit, status="stationary") if fit.status == "optimal" else fit
+        source = problem.source
         if theta is None or loss.needs_scale:
             start = robust_start(problem, options, loss.needs_scale)
+            source = source and source._replace(start=start if loss.needs_scale else None)
             theta, loss = start.theta if theta is None else theta, loss.at_scale(NORMAL_MAD * start.scale)
-        return as_stationary(descend(problem, loss, theta, options), loss, options)
+        return replace(as_stationary(descend(problem, loss, theta, options), loss, options), source=source)
 
 
 def descend(problem: Problem, loss: Loss, theta: Array, options: Options) -> Descended:

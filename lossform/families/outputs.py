@@ -93,6 +93,7 @@ def _separately(terms: Terms, rows: Rows, options: Options, theta: Array | None)
         unidentified=tuple(dict.fromkeys(label for fit in fits for label in fit.unidentified)),
         loss=tuple(fit.loss for fit in fits),
         outputs=rows.output_names,
+        source=None,
     )
 
 
@@ -187,6 +188,7 @@ def _stacked(terms: Terms, rows: Rows, options: Options, theta: Array | None) ->
             residuals=fit.residuals.reshape(n, q),
             names=rows.names,
             outputs=rows.output_names,
+            source=None,
             unidentified=tuple(rows.names[j] if rows.names else j for j in columns),
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.data.lazy import read_in_memory
 from lossform.data.rows import Rows
 from lossform.engine import solve as engine
@@ -21,15 +22,17 @@ from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.table import Table, columns_of
 
 
+@takes_formula
 def compare(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     solvers: Any = None,
     reduce: Any = False,
     tol: float = 1e-7,
     time_limit: float | None = 30,
     *,
+    data: Any = None,
     weights: Any = None,
     folds: Any = 5,
     score: Any = None,
@@ -114,7 +117,7 @@ def _run(label: str, model: Model, rows: Rows, how: dict[str, Any]) -> tuple[dic
     )
     started, fit, note = perf_counter(), None, ""
     try:
-        fit = engine.fit(model.on(rows), read_options(**how))
+        fit = engine.solve(model.on(rows), read_options(**how)).fit
     except LossformError as error:
         fit, note = error.fit if isinstance(error, NotConverged) else None, f"{label}: {error}"
     row["seconds"] = seconds = perf_counter() - started

@@ -7,6 +7,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.data.arrays import Array
 from lossform.data.inputs import read_labels, read_rows, require_same_index, require_some_weight
 from lossform.data.lazy import is_lazy
@@ -17,7 +18,7 @@ from lossform.errors import Infeasible, InputError, LossformError, NotConverged,
 from lossform.families import single
 from lossform.model import Model, read_options, require_model, timed
 from lossform.progress import progress
-from lossform.result import Fit, column_labels
+from lossform.result import Fit, Source, column_labels, rows_used
 from lossform.study.paths import Fits
 from lossform.terms.declaration import Terms
 from lossform.terms.losses import ResponseLoss, WithForm, added
@@ -27,13 +28,28 @@ from lossform.terms.trees import reapplied
 STATUSES = {InputError: "refused", Infeasible: "infeasible", Unbounded: "unbounded", NotConverged: "not_converged"}
 
 
-def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, **how: Any) -> Fits:
+class GroupFits(Fits):
+    def aligned(self, kept: Array, groups: Any = None) -> "GroupFits":
+        """Each fit's residuals have a place for each row of its group."""
+        places = groups.groupby(groups, observed=True).indices
+        self.fits = tuple(
+            fit and fit.aligned(kept[places[label]])
+            for label, fit in zip(self._columns["group"], self.fits, strict=True)
+        )
+        self.notes += (rows_used(int(kept.sum()), int(np.count_nonzero(~kept))),)
+        return self
+
+
+@takes_formula
+def by_group(
+    model: Model, X: Any, y: Any = None, groups: Any = None, *, data: Any = None, weights: Any = None, **how: Any
+) -> Fits:
     """One row for each group, in sorted order. `how` is as for `Model.fit`; a `time_limit` is for each group.
 
     A group that cannot be fitted has NaN for its coefficients and None in `.fits`, and its row gives the reason.
 
     Args:
-        groups: One label a row.
+        groups: One label a row; under a formula, a column's name will do.
     """
     started, options, terms = perf_counter(), read_options(**how), require_model(model).terms
     if any(map(is_lazy, (X, y, weights, groups))):
@@ -53,7 +69,8 @@ def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, 
         share = (perf_counter() - started) / len(labels)
         for i, index in enumerate(members):
             if fits[i] is not None:
-                vars(fits[i])["seconds"] = share  # it is not yet the user's, and a copy would cost as much as the fit
+                source = Source(terms, None if rows.w is None else rows.w[index])
+                vars(fits[i]).update(seconds=share, source=source)  # a copy would cost as much as the fit
                 continue
             try:
                 fits[i] = _fit_alone(terms, shared, rows, index, how)
@@ -64,7 +81,7 @@ def by_group(model: Model, X: Any, y: Any, groups: Any, *, weights: Any = None, 
         raise failures[0]
     status = [fit.status if fit else STATUSES[type(failures[i])] for i, fit in enumerate(fits)]
     reasons = {"reason": [str(failures.get(i, "")) for i in range(len(labels))]} if failures else {}
-    return Fits(
+    return GroupFits(
         {"group": labels},
         fits,
         extra={"rows": sizes, "status": status},

@@ -1,161 +1,256 @@
 """Confidence intervals: sandwich errors where they are valid, else a bootstrap, else none."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from lossform.calls import takes_formula
+from lossform.combinatorial.breakdown import BreakdownFit
+from lossform.combinatorial.consensus import RansacFit
+from lossform.combinatorial.medians import TheilSenFit
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import Array, dense, with_ones
-from lossform.data.inputs import read_labels, read_new, require_same_index
+from lossform.data.arrays import Array, dense
+from lossform.data.inputs import read_labels, require_same_index
+from lossform.data.labels import pick_columns
 from lossform.data.lazy import read_in_memory
 from lossform.data.numbers import read_seed, require_count, require_flag, require_number
+from lossform.data.rows import Rows
 from lossform.data.threads import own_threads
-from lossform.engine import solve as engine
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
-from lossform.model import Model, require_model
-from lossform.result import Fit, binds, column_labels
+from lossform.families import single
+from lossform.model import require_model
+from lossform.progress import progress
+from lossform.result import Fit, binds
 from lossform.study.bootstrap import bootstrap
+from lossform.study.effects import effect_columns, within_sandwich
+from lossform.study.noncrossing import Quantiles
+from lossform.study.process import QuantileIntervals, joint_roots
+from lossform.study.quality import quality_of
 from lossform.study.sample import Sample
-from lossform.study.sandwich import ON_KINK, sandwich
+from lossform.study.sandwich import ON_KINK, redescending_sandwich, sandwich
 from lossform.study.spread import Spread
-from lossform.table import Table
+from lossform.study.summary import (
+    ABSORBED,
+    CANCELLED,
+    EXTREMES,
+    FEW_CLUSTERS,
+    FEW_ROWS,
+    PINNED,
+    UNIDENTIFIED,
+    Findings,
+    Intervals,
+)
+from lossform.terms.losses import L2, Loss
+from lossform.terms.nonconvex import Redescending, Tukey, slopes_of
 from lossform.terms.program import Program
 from lossform.terms.row_loss import RowLoss
 
 LEAST_CLUSTERS = 5
+RANDOM_ROWS = "Intervals treat rows as a random sample"
+SAME = 1e-9  # of a residual's terms: far more than their rounding
+# Least squares on the rows within 2.5σ takes its errors to be those of a fixed set of rows. But rows cross that cutoff
+# as the fit moves, which for normal errors multiplies them by P/(P − 2·2.5·φ(2.5)), with P the share inside.
+TRIMMING = 1.0974
 LEAST_BEYOND = 5  # rows on each side of a quantile, below which it follows the laws of extremes
-RESOLUTION = 1e-11  # a standard error this small beside its estimate is the fit's own error
-CANCELLED = 1e-6  # a sum this small beside its terms is 0, to the accuracy of a computed direction
-NAMED_TERMS = 10  # in one note
-
-# Why a term has no interval.
-EXTREMES = "a few extreme rows decide this fit, and neither a sandwich nor a bootstrap is valid for that"
-PINNED = "on a bound, tied to another or at a penalty's zero, where no standard method is valid"
-FEW_ROWS = "it rests on one or two rows"
-FEW_CLUSTERS = "it rests on one or two clusters"
-UNIDENTIFIED = "not identified by the data"
-NO_SPREAD = "fixed by the model, or by tied or exactly fitted data"
 
 
-class Intervals(Table):
-    """A regression summary. Where no method is valid the entries are NaN, and a note says why.
-
-    Attributes:
-        fit: The fit that the intervals are about.
-        coef: The lower and upper end for each coefficient, p × 2.
-        intercept: The same for the intercept.
-        se: The standard error of each coefficient.
-        intercept_se: The same for the intercept.
-        method: "sandwich", "bootstrap", "cluster bootstrap" or "none".
-    """
-
-    def __init__(self, fit: Fit, spread: Spread, level: float, method: str, barred: dict[str, Array]) -> None:
-        """`barred` holds, for each reason, directions in θ along which there is no interval."""
-        self.fit, self.level, self.method, self._spread, self._barred = fit, level, method, spread, barred
-        theta, entries = spread.theta, np.eye(len(spread.theta))
-        se, ends = spread.of(entries, level)
-        invalid = {why: _depends_on(entries, directions) for why, directions in barred.items()}
-        invalid[NO_SPREAD] = ~(se > RESOLUTION * np.abs(theta)) & ~np.any(list(invalid.values()), axis=0)
-        bad = np.any(list(invalid.values()), axis=0)
-        se[bad], ends[bad] = np.nan, np.nan
-        self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
-        terms = np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)
-        p_values = np.array([float(f"{p:.2g}") for p in spread.p_values(se, level)])
-        columns = {"term": terms, "estimate": theta, "se": se, "lower": ends[:, 0], "upper": ends[:, 1], "p": p_values}
-        named = {why: "any term" if mask.all() else _listed(terms[mask]) for why, mask in invalid.items()}
-        notes = [f"No interval for {names}: {why}." for why, names in named.items() if names]
-        super().__init__(columns, f"{fit.loss}: {100 * level:g}% intervals, method: {method}", notes)
-
-    def band(self, X: Any) -> Array:
-        """The interval for the fitted value (not for a new response) at each row of X: rows × 2."""
-        Z = with_ones(read_new(X, len(self.fit.coef), self.fit.names))
-        ends = self._spread.of(Z, self.level)[1]
-        for directions in self._barred.values():
-            ends[_depends_on(Z, directions)] = np.nan
-        return ends
+class Settings(NamedTuple):
+    level: float
+    method: str
+    cluster: Array | None  # each row's, numbered from 0
+    draws: int
+    counts: bool
+    seed: int  # the same draws serve every quantile
 
 
-def _depends_on(Z: Array, directions: Array) -> Array:
-    """Whether each entry of Z·θ changes along any of the directions, by more than their rounding."""
-    return (np.abs(Z @ directions) > CANCELLED * np.abs(Z) @ np.abs(directions)).any(axis=1)
-
-
-def _listed(terms: Array) -> str:
-    more = f" and {len(terms) - NAMED_TERMS} more" if len(terms) > NAMED_TERMS else ""
-    return ", ".join(terms[:NAMED_TERMS]) + more
-
-
+@takes_formula
 def intervals(
-    model: Model,
+    model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     level: float = 0.95,
     *,
+    data: Any = None,
     method: str = "auto",
     cluster: Any = None,
     draws: int = 500,
     weights: Any = None,
     counts: bool = False,
     seed: int = 0,
-) -> Intervals:
-    """Confidence intervals for the coefficients and for fitted values.
+) -> Any:
+    """Confidence intervals for the coefficients and for fitted values, as `Intervals`.
 
     Args:
+        model: A `Model`; or a fit to this data, also from `mm` or `lts`. The result of `quantiles` gives
+            `QuantileIntervals`.
         method: "sandwich", "bootstrap", or "auto" for the sandwich wherever it is valid.
-        cluster: One label a row. The bootstrap then draws whole clusters.
+        cluster: One label a row, for errors that are correlated within each label.
         draws: Bootstrap fits.
         weights: Sampling or precision weights. Their scale does not change the size of the sample.
         counts: True makes the weights repeat counts, whose sum is the size of the sample.
     """
-    level, draws, rng = require_number(level, "level", 0, 1), require_count(draws, "draws", 20), read_seed(seed)
     if method not in ("auto", "sandwich", "bootstrap"):
         raise InputError(f'method is {method!r}. Give "auto", "sandwich" or "bootstrap".')
     require_same_index({"X": X, "cluster": cluster})
-    counts = require_flag(counts, "counts")
-    problem = require_model(model).on(read_in_memory(X, y, weights, "intervals"))
-    member = None if cluster is None else read_labels(cluster, problem.rows.n, "cluster")[1]
+    rows = read_in_memory(X, y, weights, "intervals")
+    member = None if cluster is None else read_labels(cluster, rows.n, "cluster")[1]
     if member is not None and member.max() + 1 < LEAST_CLUSTERS:
-        raise InputError(f"There are only {member.max() + 1} clusters, too few to resample. Give at least five.")
-    problem.declared.require_alike("Intervals treat rows as a random sample")
-    with own_threads(problem.rows.p), np.errstate(all="ignore"):
-        fit, sample = engine.fit(problem), Sample.of(problem.survey, counts, member)
-        declared = replace(problem.declared, loss=fit.loss) if problem.terms.loss.needs_scale else problem.declared
-        r = fit.residuals if problem.given is None else problem.rows.whole.residuals(fit.theta)
-        theta, binding, rowwise = fit.theta, _binding(problem, fit), declared.rowwise
-        structure = declared.within_bounds(rowwise.as_curve() if rowwise else declared.row_loss)
-        if sample.size < sample.rank + 1:
-            raise InputError(
-                f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
-            )
-        if _rests_on_extremes(structure, sample, r) or any(rule.bounds for rule in binding):
-            nothing = Spread(theta, np.zeros((1, len(theta))), np.ones(len(theta)))
-            return Intervals(fit, nothing, level, "none", {EXTREMES: np.eye(len(theta))})
-
-        rests_on, fragile = sample.support()
-        freedom = np.clip(rests_on - 1, 1, sample.size - sample.rank)
-        is_plain = not (problem.declared.costs or binding or member is not None or method == "bootstrap")
-        is_plain = is_plain and not (rowwise and rowwise.has_kink_at(r))  # each row has its own kinks
-        spread, used = (
-            sandwich(sample, structure, theta, r, freedom, bool(rowwise and rowwise.is_smooth)) if is_plain else None,
-            "sandwich",
+        raise InputError(
+            f"There are only {member.max() + 1} clusters, too few to estimate errors from. Give at least five."
         )
-        if spread is None and method == "sandwich":
-            raise InputError(
-                "Sandwich errors are not valid with a penalty, a binding constraint, clusters, or few rows on one "
-                'side of a kink. Use method="bootstrap".'
+    level, draws = require_number(level, "level", 0, 1), require_count(draws, "draws", 20)
+    settings = Settings(
+        level, method, member, draws, require_flag(counts, "counts"), int(read_seed(seed).integers(2**62))
+    )
+    with own_threads(rows.p), np.errstate(all="ignore"):
+        if isinstance(model, Quantiles):
+            return _of_quantiles(model, rows, settings)
+        if isinstance(model, Fit):
+            return _summary(_problem_of(model, rows), model, settings)
+        problem = require_model(model).on(rows)
+        problem.declared.require_alike(RANDOM_ROWS)
+        return _summary(problem, single.fit(problem), settings)
+
+
+def _problem_of(fit: Fit, rows: Rows) -> Problem:
+    """The one that it solved, after a check that these are its rows."""
+    if fit.source is None or isinstance(fit, RansacFit | TheilSenFit):
+        raise InputError(
+            "Intervals take a Model, a fit of one output from lf.fit, lf.mm or lf.lts, or the result of lf.quantiles. "
+            "A pickled fit with functions of your own has lost its model; give the Model."
+        )
+    r, terms, weights = fit.residuals[~np.isnan(fit.residuals)], fit.source.terms, fit.source.weights
+    if fit.names and rows.names and tuple(rows.names) != tuple(fit.names):
+        columns = pick_columns(list(rows.names), fit.names, "X")
+        rows = replace(rows, X=rows.X[:, columns], names=fit.names)
+    is_same = (rows.n, rows.p) == (len(r), len(fit.coef))
+    if is_same:
+        terms_of_r = np.abs(rows.whole.y) + abs(rows.whole.X) @ np.abs(fit.coef) + abs(fit.intercept)
+        is_same = (np.abs(rows.whole.residuals(fit.theta) - r) <= SAME * terms_of_r).all()
+    if not is_same or not (rows.w is None or (weights is not None and np.array_equal(rows.w, weights))):
+        raise InputError(
+            "The fit was not made from these rows and weights. Give the same data, with no further missing values "
+            "among the clusters; or give its Model."
+        )
+    problem = Problem.of(terms, replace(rows, w=weights))
+    problem.declared.require_alike(RANDOM_ROWS)
+    return problem
+
+
+def _of_quantiles(fan: Quantiles, rows: Rows, settings: Settings) -> QuantileIntervals:
+    problems = {tau: _problem_of(fit, rows) for tau, fit in fan.free.items()}
+    data = next(iter(problems.values())).data  # they share its survey
+    problems = {tau: replace(problem, data=data) for tau, problem in problems.items()}
+    by_tau = {tau: _summary(problems[tau], fit, settings) for tau, fit in progress(fan.free.items(), "intervals")}
+
+    @np.errstate(all="ignore")
+    def roots() -> list[Array]:
+        spreads = [summary._found.spread for summary in by_tau.values()]
+        if settings.cluster is None and all(spread.bread is not None for spread in spreads):
+            return joint_roots(
+                list(by_tau), [spread.bread for spread in spreads], Sample.of(data.survey, settings.counts, None)
             )
-        if spread is None:
-            spread = Spread(theta, bootstrap(problem, sample, theta, draws, rng), freedom, draws=True)
-            used = "bootstrap" if member is None else "cluster bootstrap"
-        null = problem.survey.shape.null
-        barred = {
-            PINNED: np.eye(len(theta))[:, _pinned(Regulariser.of(declared, problem.survey).as_given, theta)],
-            UNIDENTIFIED: _without_rounding(sample, null if fit.unidentified else null[:, :0]),
-            FEW_ROWS if member is None else FEW_CLUSTERS: _without_rounding(sample, sample.whiten @ fragile),
-        }
-        return Intervals(fit, spread, level, used, barred)
+        if not all(spread.draws for spread in spreads) and not all(spread.bread is not None for spread in spreads):
+            drawn = settings._replace(method="bootstrap")
+            spreads = [_summary(problems[tau], fit, drawn)._found.spread for tau, fit in fan.free.items()]
+        return [spread.root for spread in spreads]  # their lines are the same clusters, or the same draws
+
+    return QuantileIntervals(by_tau, roots)
+
+
+def _summary(problem: Problem, fit: Fit, settings: Settings) -> Intervals:
+    title, factor, start = str(fit.loss), 1.0, fit.source and fit.source.start
+    loss, reported = fit.loss, fit
+    if isinstance(fit, BreakdownFit):
+        if problem.terms.loss != L2():
+            raise InputError(f"Intervals for {fit.method} need its model's loss to be L2(). Use that, or lf.Tukey().")
+        title, reported = ("MM", fit) if fit.method == "MM" else ("Reweighted LTS", fit.reweighted)
+        loss = Tukey(fit.c) if fit.method == "MM" else loss
+        if fit.method == "LTS" and reported.source:
+            problem, factor = problem.with_rows(replace(problem.rows, w=reported.source.weights)), TRIMMING
+    if loss is not problem.terms.loss and not loss.is_convex:  # with its scale resolved
+        problem = problem.with_terms(problem.terms._replace(loss=loss))
+    found = _findings(problem, reported, loss, start, settings)
+    found = found._replace(spread=found.spread._replace(L=factor * found.spread.L))
+    scale = fit.scale if isinstance(fit, BreakdownFit) else start and start.scale
+    if factor != 1:
+        found = found._replace(size=len(fit.residuals) - fit.dropped)
+    return Intervals(reported, found, settings.level, title, quality_of(problem, reported.theta, loss, scale))
+
+
+def _findings(problem: Problem, fit: Fit, loss: Loss, start: Any, settings: Settings) -> Findings:
+    rows, theta, member = problem.rows, fit.theta, settings.cluster
+    declared = replace(problem.declared, loss=loss) if problem.terms.loss.needs_scale else problem.declared
+    r = fit.residuals[~np.isnan(fit.residuals)] if problem.given is None else rows.whole.residuals(theta)
+    binding, rowwise = _binding(problem, fit), declared.rowwise
+    if not loss.is_convex:
+        structure = declared.within_bounds(slopes_of(loss, float(np.abs(r).mean()) or 1.0))
+    else:
+        structure = declared.within_bounds(rowwise.as_curve() if rowwise else declared.row_loss)
+    has_own_kinks = rowwise.has_kink_at(r) if rowwise else not loss.is_convex and _has_kink_at_zero(structure)
+    is_plain = not (declared.costs or binding or settings.method == "bootstrap" or has_own_kinks)
+    if is_plain and structure.is_sum and (effects := effect_columns(rows)) is not None:
+        return _beside_effects(problem, effects, structure, theta, r, settings)
+
+    sample = Sample.of(problem.survey, settings.counts, member)
+    if sample.size < sample.rank + 1:
+        raise InputError(
+            f"{sample.size:g} observations leave nothing to estimate errors from. Use more rows or fewer columns."
+        )
+    if _rests_on_extremes(structure, sample, r) or any(rule.bounds for rule in binding):
+        nothing = Spread(theta, np.zeros((1, len(theta))), np.ones(len(theta)))
+        return Findings(nothing, "none", {EXTREMES: np.eye(len(theta))}, sample.size, sample.clusters)
+    trusted = sample
+    if isinstance(loss, Redescending):  # a row that it rejects supports nothing
+        weighted = problem.with_rows(replace(rows, w=rows.whole.weigh(loss.weights(r))))
+        trusted = replace(Sample.of(weighted.survey, False, member), counts=sample.counts * (weighted.rows.w > 0))
+    rests_on, fragile = trusted.support()
+    freedom = np.clip(rests_on - 1, 1, sample.size - sample.rank)
+    spread, used = None, "sandwich"
+    if is_plain and isinstance(loss, Redescending):
+        origin = start and (rows.whole.residuals(start.theta), start.scale)
+        spread = redescending_sandwich(sample, loss, theta, r, freedom, origin)
+    elif is_plain:
+        spread = sandwich(sample, structure, theta, r, freedom, bool(rowwise and rowwise.is_smooth))
+    if spread is None and settings.method == "sandwich":
+        raise InputError(
+            "Sandwich errors are not valid with a penalty, a binding constraint, or few rows on one side of a kink. "
+            'Use method="bootstrap".'
+        )
+    if spread is None:
+        moves = bootstrap(problem, sample, theta, settings.draws, np.random.default_rng(settings.seed))
+        spread, used = Spread(theta, moves, freedom, draws=True), "bootstrap"
+    null = trusted.survey.shape.null
+    barred = {
+        PINNED: np.eye(len(theta))[:, _pinned(Regulariser.of(declared, problem.survey).as_given, theta)],
+        UNIDENTIFIED: _without_rounding(trusted, null if fit.unidentified else null[:, :0]),
+        FEW_ROWS if member is None else FEW_CLUSTERS: _without_rounding(trusted, trusted.whiten @ fragile),
+    }
+    return Findings(spread, used if member is None else f"cluster {used}", barred, sample.size, sample.clusters)
+
+
+def _beside_effects(
+    problem: Problem, effects: Array, structure: RowLoss, theta: Array, r: Array, settings: Settings
+) -> Findings:
+    rows = problem.rows
+    spread, open_columns = within_sandwich(
+        rows, effects, problem.terms.intercept, structure, theta, r, settings.cluster
+    )
+    entries = sparse.eye_array(len(theta), format="csc")
+    barred = {ABSORBED: entries[:, np.append(0, effects + 1)], UNIDENTIFIED: entries[:, open_columns + 1]}
+    clusters = (
+        len(effects) + int(problem.terms.intercept) if settings.cluster is None else int(settings.cluster.max()) + 1
+    )
+    return Findings(spread, "cluster sandwich", barred, np.count_nonzero(rows.whole.weights), clusters)
+
+
+def _has_kink_at_zero(structure: RowLoss) -> bool:
+    """Its slope then jumps as much across a short distance as across a far longer one."""
+    near, far = (np.diff(structure.far_slopes(distance)).item() for distance in (1e-60, 1e-30))
+    return near > far / 2 > 0
 
 
 def _without_rounding(sample: Sample, directions: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.data.arrays import Array
 from lossform.data.lazy import read_data
 from lossform.data.rows import Rows
@@ -18,7 +19,7 @@ from lossform.families import single
 from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.reductions.candidate import Start
-from lossform.result import Fit, column_labels
+from lossform.result import Fit, column_labels, rows_used
 from lossform.study.grids import STEPS, read_candidates
 from lossform.table import Table
 from lossform.terms.declaration import Terms
@@ -57,17 +58,24 @@ class Fits(Table):
         notes = [*notes, *(f"Row {i} has status {fit.status}." for i, fit in unfinished if "status" not in extra)]
         super().__init__(columns | dict(after), notes=notes)
 
+    def aligned(self, kept: Array) -> Any:
+        self.fits = tuple(fit.aligned(kept) for fit in self.fits)
+        self.notes += (rows_used(int(kept.sum()), self.fits[0].dropped),)
+        return self
+
     def predict(self, X: Any) -> Array:
         """Rows of X × fits."""
         found = [fit and np.asarray(fit.predict(X)) for fit in self.fits]
         return np.column_stack(np.broadcast_arrays(*(np.nan if values is None else values for values in found)))
 
 
+@takes_formula
 def path(
     models: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
+    data: Any = None,
     weights: Any = None,
     steps: int = STEPS,
     standardize: bool = False,

@@ -7,13 +7,18 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array
+from lossform.data.arrays import Array, dense
 from lossform.data.rows import Block, Rows
 from lossform.data.survey import Survey, leverage
 
 CHUNK_NUMBERS = 2**22  # of a rows × coefficients array, at a time
 FEW_UNITS = 5  # a coefficient that rests on more cannot hinge on two of them
 LOST = 1e-8  # a direction that keeps less than this share of its information has lost it, but for rounding
+
+
+def cluster_factor(clusters: int, size: float, rank: float) -> float:
+    """`rank` leaves out the effects of single clusters, which cost a cluster's score nothing."""
+    return float(np.sqrt(clusters / (clusters - 1) * (size - 1) / max(size - rank, 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +79,26 @@ class Sample:
 
     def gram(self, factors: Array) -> Array:
         """Σ factorᵢ·zᵢzᵢᵀ"""
+        if factors.min() < 0:
+            return self.gram(np.maximum(factors, 0.0)) - self.gram(np.maximum(-factors, 0.0))
         return self.rows.sum(lambda block: block.gram(factors[block.span], self.whiten))
+
+    def moment(self, factors: Array) -> Array:
+        """Σ factorᵢ·zᵢ"""
+        return self.rows.sum(lambda block: block.moment(factors[block.span], self.whiten))
+
+    def by_cluster(self, factors: Array) -> Array:
+        """That sum for each cluster, enlarged as Stata and statsmodels do for the coefficients that were fitted."""
+        assert self.cluster is not None
+        members = sparse.csr_array((factors, (self.cluster, np.arange(self.rows.n))))
+        sums = np.hstack([members @ Z for Z in self.projections(np.eye(self.rank))])
+        belongs = sparse.csr_array((self.weights > 0, (self.cluster, np.arange(self.rows.n))))
+        in_clusters = np.count_nonzero(dense(belongs @ (self.rows.whole.X != 0)), axis=0)  # of each column
+        return sums * cluster_factor(self.clusters, self.size, self.rank - np.count_nonzero(in_clusters == 1))
+
+    @cached_property
+    def clusters(self) -> int:
+        return 0 if self.cluster is None else int(np.count_nonzero(np.bincount(self.cluster, self.weights)))
 
     def squared_norms(self, M: Array) -> Array:
         """‖Mᵀzᵢ‖² for each row."""

@@ -14,9 +14,9 @@ from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.terms.losses import Loss, ResponseLoss
-from lossform.terms.nonconvex import reweighting
+from lossform.terms.nonconvex import slopes_of
 from lossform.terms.responses import GivenResponses
-from lossform.terms.row_loss import Jet, RowLoss
+from lossform.terms.row_loss import RowLoss
 from lossform.terms.trees import scalar
 
 KEPT_SHARE = 0.8  # of the rows in the robust score, so that it resists as many outliers as Huber's loss does
@@ -65,8 +65,7 @@ def _form(loss: Loss, y: Array, spread: float) -> RowLoss:
     """Of y − prediction. One that differs from row to row takes the residuals of all rows."""
     loss = loss.at_scale(spread)
     if not loss.is_convex:
-        scheme = reweighting(loss, spread)
-        return RowLoss(curves=((1.0, lambda r: Jet(scheme.values(r), scheme.slopes(r), 0.0)),))
+        return slopes_of(loss, spread)
     loss = GivenResponses.at(loss, y, y) if isinstance(loss, ResponseLoss) else loss
     if (form := loss.structure(len(y))) is not None:
         return form

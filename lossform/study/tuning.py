@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lossform.calls import takes_formula
 from lossform.data.arrays import Array
 from lossform.data.inputs import require_same_index
 from lossform.data.lazy import read_in_memory
@@ -14,7 +15,7 @@ from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.progress import progress
-from lossform.result import Fit
+from lossform.result import Fit, rows_used
 from lossform.study.grids import STEPS, Candidates, read_candidates
 from lossform.study.paths import follow
 from lossform.study.scoring import Score, choose_score
@@ -48,6 +49,11 @@ class Tuning(Table):
         notes = [score.note, *_edge_notes(labels, self.best)]
         super().__init__({**labels, **columns, "best": [marks.get(i, "") for i in range(len(errors))]}, notes=notes)
 
+    def aligned(self, kept: Array) -> "Tuning":
+        self.fit = self.fit.aligned(kept)
+        self.notes += (rows_used(int(kept.sum()), self.fit.dropped),)
+        return self
+
 
 def _edge_notes(labels: Mapping[str, list[Any]], best: int) -> Iterator[str]:
     for name, values in labels.items():
@@ -56,12 +62,14 @@ def _edge_notes(labels: Mapping[str, list[Any]], best: int) -> Iterator[str]:
             yield f"The best {name} is the {end} that was tried, at the edge of the grid; a better one may lie beyond."
 
 
+@takes_formula
 def tune(
     models: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     folds: Any = 5,
     *,
+    data: Any = None,
     weights: Any = None,
     groups: Any = None,
     score: Any = None,

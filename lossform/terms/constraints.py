@@ -136,7 +136,7 @@ class Linear(Constraint):
             require_same_index({"A": self.A, "lower": self.lower, "upper": self.upper})
 
     def _read(self, m: Symbols) -> tuple[Matrix, Array | None, Array | None]:
-        A = read_new(self.A, m.p, m.names, "Linear's A")
+        A = read_new(self.A, m.p, m.names and tuple(m.names), "Linear's A")
 
         def end(value: Any, default: float) -> Array | None:
             values = as_numbers(value, "An end of Linear", default).reshape(-1)

@@ -34,6 +34,11 @@ class Terms(NamedTuple):
     def penalties(self) -> tuple[tuple[float, Any], ...]:
         return self.penalty.parts if self.penalty else ()
 
+    @property
+    def is_built_in(self) -> bool:
+        terms = (self.loss, *(term for _, term in self.penalties), *(function for _, function in self.constraints))
+        return all(getattr(term, "is_built_in", False) for term in terms)
+
 
 class Cost(NamedTuple):
     """One penalty: in standard form if it gives one, else as a CVXPY expression."""

@@ -14,7 +14,7 @@ from lossform.errors import InputError
 from lossform.terms.jets import Formula, Unreadable, formula
 from lossform.terms.losses import L2, NORMAL_MAD, Loss, Quantile, WithForm
 from lossform.terms.reading import knots_of, loss_parts, row_structure
-from lossform.terms.row_loss import RowLoss
+from lossform.terms.row_loss import Jet, RowLoss
 from lossform.terms.term import Own, describe, keep_number, require_function, required_arguments
 from lossform.terms.trees import expression_of
 
@@ -65,7 +65,7 @@ class Redescending(NonconvexLoss):
         raise NotImplementedError
 
     @property
-    def _known_c(self) -> float:
+    def known_c(self) -> float:
         if self.c is None:
             raise InputError(f"{type(self).__name__}() has no c until it is fitted. Give one, or use the fit's loss.")
         return float(self.c)
@@ -91,10 +91,10 @@ class Redescending(NonconvexLoss):
         return brentq(excess, 0.1, 1e4)
 
     def values(self, r: Array) -> Array:
-        return self._known_c**2 * self.rho((r / self._known_c) ** 2)
+        return self.known_c**2 * self.rho((r / self.known_c) ** 2)
 
     def weights(self, r: Array) -> Array:
-        return self.weight((r / self._known_c) ** 2)
+        return self.weight((r / self.known_c) ** 2)
 
     def slopes(self, r: Array) -> Array:
         return r * self.weights(r)
@@ -104,7 +104,7 @@ class Tukey(Redescending):
     """The bisquare: c²/6·(1 − max(1 − (r/c)², 0)³). Without c, it has 95% efficiency at an S-estimate's scale."""
 
     def __call__(self, r: Any) -> Any:
-        return self._known_c**2 / 6 * (1 - cp.pos(1 - cp.square(r / self._known_c)) ** 3)
+        return self.known_c**2 / 6 * (1 - cp.pos(1 - cp.square(r / self.known_c)) ** 3)
 
     @staticmethod
     def rho(s: Array) -> Array:
@@ -120,7 +120,7 @@ class Cauchy(Redescending):
     """½c²·log(1 + (r/c)²). Without c, it has 95% efficiency at an S-estimate's scale."""
 
     def __call__(self, r: Any) -> Any:
-        return self._known_c**2 / 2 * cp.log1p(cp.square(r / self._known_c))
+        return self.known_c**2 / 2 * cp.log1p(cp.square(r / self.known_c))
 
     @staticmethod
     def rho(s: Array) -> Array:
@@ -135,7 +135,7 @@ class Welsch(Redescending):
     """½c²·(1 − exp(−(r/c)²)). Without c, it has 95% efficiency at an S-estimate's scale."""
 
     def __call__(self, r: Any) -> Any:
-        return self._known_c**2 / 2 * (1 - cp.exp(-cp.square(r / self._known_c)))
+        return self.known_c**2 / 2 * (1 - cp.exp(-cp.square(r / self.known_c)))
 
     @staticmethod
     def rho(s: Array) -> Array:
@@ -220,6 +220,21 @@ def as_convex(loss: Loss, spread: float) -> Loss | None:
     except Unreadable:
         return None
     return WithForm(loss, form, lambda tags, residuals: loss(residuals)) if is_convex else None
+
+
+def slopes_of(loss: Loss, spread: float) -> RowLoss:
+    """For those who ask only for its values and slopes."""
+    if type(loss) in (Tukey, Cauchy, Welsch):
+        scheme = reweighting(loss, spread)
+        values, slopes = scheme.values, scheme.slopes
+    else:
+        r = cp.Variable(3, name="r")
+        try:
+            f = _formula(expression_of(loss, r, f"The loss {loss!r}"), r)
+        except Unreadable:
+            raise InputError(f"The loss {loss!r} is not one function of each residual. Write it as one.") from None
+        values, slopes = partial(_values, f), partial(_slopes, f)
+    return RowLoss(curves=((1.0, lambda r: Jet(values(r), slopes(r), 0.0)),))
 
 
 def _formula(expression: Any, r: cp.Variable) -> Formula:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import TINY, Array, identity, scale_rows
+from lossform.data.formulas import design_of
 from lossform.data.labels import column_numbers, in_column_order, per_coefficient
 from lossform.data.numbers import as_numbers, present_value, require_flag, require_number
 from lossform.errors import InputError
@@ -181,7 +182,10 @@ class TotalVariation(_OneAlpha):
 
 @dataclass(frozen=True)
 class GroupLasso(_OneAlpha):
-    """α·Σ‖coef_g‖₂. `groups` lists each group's columns, or gives each column's group label."""
+    """α·Σ‖coef_g‖₂. `groups` lists each group's columns, or gives each column's group label.
+
+    Under a formula it may list terms; by default, each term is a group.
+    """
 
     groups: Any = None
 
@@ -189,12 +193,18 @@ class GroupLasso(_OneAlpha):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not hasattr(self.groups, "__len__") or isinstance(self.groups, str | dict):
+        if not (self.groups is None or hasattr(self.groups, "__len__")) or isinstance(self.groups, str | dict):
             raise InputError(f"groups is {self.groups!r}. Give lists of columns, such as [[0, 1], [2]].")
 
     def _members(self, m: Symbols) -> list[Array]:
-        groups = list(self.groups)
-        if not groups or any(hasattr(group, "__len__") and not isinstance(group, str) for group in groups):
+        design = design_of(m.names)
+        if self.groups is None and design is None:
+            raise InputError(
+                "GroupLasso has no groups. Give lists of columns, such as [[0, 1], [2]], or use a formula."
+            )
+        groups = list(design.whole_terms if design and self.groups is None else self.groups)
+        are_terms = design and all(isinstance(group, str) for group in groups) and len(set(groups)) == len(groups)
+        if are_terms or not groups or any(hasattr(group, "__len__") and not isinstance(group, str) for group in groups):
             members = [np.atleast_1d(column_numbers(group, m.p, m.names)) for group in groups]
             return [group for group in members if len(group)]
         labels = in_column_order(self.groups, "groups", m.p, m.names)

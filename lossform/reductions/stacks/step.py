@@ -1,6 +1,6 @@
 """What the two stacked routes share: a stack of problems, and one exact step for each."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,8 @@ class Solved(NamedTuple):
     def only(self, passed: Array) -> "Solved":
         if passed.all():  # so that no residuals are copied
             return self
-        return self._make(line[passed] if isinstance(line, np.ndarray) else line for line in self)
+        lines: list[Any] = [line[passed] if isinstance(line, np.ndarray) else line for line in self]
+        return Solved(*lines)
 
 
 class Scaled(NamedTuple):
