@@ -4,6 +4,8 @@ nav:
   - Start: index.md
   - Choosing a method: methods.md
   - Losses, penalties and constraints: terms.md
+  - Formulas and tables: formulas.md
+  - Intervals, tests and quantiles: inference.md
   - Data and errors: data.md
   - Solvers: solvers.md
   - What "optimal" means: certificate.md

@@ -5,7 +5,7 @@ from multiprocessing import Pool
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
+from scipy import sparse, stats
 
 import lossform as lf
 
@@ -51,6 +51,20 @@ def panel(n, rng):
     return np.column_stack([X[:, 0], np.eye(n // 10)[options["cluster"]][:, 1:]]), y, options
 
 
+def contaminated(n, rng):
+    X, y = rng.normal(size=(n, 3)), rng.normal(size=n)
+    X[: n // 10] += 8
+    y[: n // 10] += 30
+    return X, y, {}
+
+
+def many_effects(n, rng):
+    unit = np.arange(n) // 5
+    x = rng.normal(size=n) + rng.normal(size=n // 5)[unit]
+    X = sparse.hstack([x[:, None], sparse.eye_array(n // 5, format="csr")[unit][:, 1:]], format="csr")
+    return X, rng.standard_t(5, n) * (1 + np.abs(x) / 2) + rng.normal(size=n // 5)[unit], {"cluster": unit}
+
+
 CORE = lf.L2(), lf.Huber(), lf.L1()
 DESIGNS = [
     *((loss, 100, "even", even, "auto") for loss in (*CORE, lf.LogCosh(1.0))),
@@ -62,6 +76,14 @@ DESIGNS = [
     *((loss, 500, "even, with survey weights", surveyed, "auto") for loss in CORE),
     (lf.Huber(), 21, "even, at the X of the stack loss data", partial(classic, "stackloss"), "auto"),
     (lf.Huber(), 75, "even, at the X of the HBK data", partial(classic, "hbk"), "auto"),
+    *((loss, 300, "30 clusters", clustered, "auto") for loss in CORE),
+    *((loss, 2000, "400 clusters, each with a dummy", many_effects, "auto") for loss in CORE),
+    *(
+        (fit, n, "a tenth of the rows far out in X and y", contaminated, "auto")
+        for fit in (lf.mm, lf.lts)
+        for n in (60, 300)
+    ),
+    (lf.Welsch(), 100, "a tenth of the rows far out in X and y", contaminated, "auto"),
     (lf.L1(), 30, "even", even, "bootstrap"),
     (lf.L1(), 200, "grow with a log-normal x", skewed, "bootstrap"),
     (lf.Huber(1.345), 100, "even, with survey weights", surveyed, "bootstrap"),
@@ -75,9 +97,20 @@ def _row(design):
     rng, hits = np.random.default_rng(1), []
     for _ in range(SANDWICH_SETS if method == "auto" else BOOTSTRAP_SETS):
         X, y, options = draw(n, rng)
-        found = lf.intervals(lf.Model(loss), X, y, method=method, draws=DRAWS, **options)
+        model = lf.Model(loss) if isinstance(loss, lf.Loss) else loss(X, y)
+        found = lf.intervals(model, X, y, method=method, draws=DRAWS, **options)
         hits.append(found.coef[0, 0] <= 0 <= found.coef[0, 1])
-    return f"| {loss} | {n:,} | {errors} | {found.method} | {np.mean(hits):.1%} |"
+    return f"| {getattr(loss, '__name__', loss)} | {n:,} | {errors} | {found.method} | {np.mean(hits):.1%} |"
+
+
+def _predictions(design):
+    loss, n = design
+    rng, hits = np.random.default_rng(1), []
+    for _ in range(SANDWICH_SETS):
+        X, y, _ = even(n + 100, rng)
+        lower, upper = lf.intervals(lf.Model(loss), X[:n], y[:n]).band(X[n:], prediction=True).T
+        hits.append(np.mean((lower <= y[n:]) & (y[n:] <= upper)))
+    return f"| {loss} | {n:,} | even | for a new response | {np.mean(hits):.1%} |"
 
 
 def coverage():
@@ -85,3 +118,4 @@ def coverage():
     with Pool() as pool:
         for row in pool.imap(_row, DESIGNS):
             print(row, flush=True)
+        print("\n".join(pool.map(_predictions, [(lf.Huber(), 50), (lf.L1(), 300)])))

@@ -10,7 +10,7 @@ import pandas as pd
 import lossform as lf
 
 plants = pd.read_csv(Path(__file__).parent / "data" / "soybean.csv")
-formula, taus = "np.log(weight) ~ bs(days, df=9) + variety", [0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97]
+formula, taus = "np.log(weight) ~ bs(days, df=6) + variety", [0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97]
 season = {"days": np.arange(14, 85), "variety": "F"}
 
 free = lf.quantiles(formula, plants, taus, noncrossing=False)

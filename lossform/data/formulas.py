@@ -114,7 +114,7 @@ def read_formula(text: str, table: Any, extras: dict[str, Any], scope: Mapping[s
     )
     context = _context(scope, uses, columns, n)
     with _evaluating(text):
-        output = "sparse" if max(widths, default=0) > SPARSE_LEVELS else "numpy"
+        output = "sparse" if max(widths, default=0) > SPARSE_LEVELS else "pandas"  # which keeps columns contiguous
         y, X = formulaic.model_matrix(formula, frame, context=context, na_action="ignore", output=output)
     spec, has_intercept = X.model_spec, any(str(term) == "1" for term in formula.rhs)
     variables = list(dict.fromkeys(name for factor in right for name in uses[factor.expr]))
@@ -241,7 +241,7 @@ def _terms(spec: Any, uses: dict[str, list[str]], has_intercept: bool) -> dict[s
 def _checked(matrix: Any, frame: Any, kept: Array, has_intercept: bool) -> Matrix:
     """formulaic's matrix without its column of ones, if all of it is finite."""
     spec, values = matrix.model_spec, matrix.__wrapped__
-    values = sparse.csr_array(values, dtype=float) if sparse.issparse(values) else np.asarray(values, dtype=float)
+    values = sparse.csr_array(values, dtype=float) if sparse.issparse(values) else values.to_numpy(dtype=float)
     if not np.isfinite(values.data if sparse.issparse(values) else values).all():
         entries = sparse.coo_array(values)
         first = np.flatnonzero(~np.isfinite(entries.data))[0]

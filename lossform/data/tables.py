@@ -110,7 +110,7 @@ def clean_frame(columns: dict[str, Any], kept: Array, factors: set[str]) -> Any:
         elif kind in NUMBERS and name in factors:  # a column of whole numbers holds floats if it had a gap
             column = pd.Series(column.convert_dtypes().to_numpy())
         elif kind in NUMBERS:
-            column = pd.Series(column.to_numpy(dtype=bool if kind == "boolean" else float))
+            column = column.astype(bool if kind == "boolean" else float)
         elif kind in ("string", "mixed", "mixed-integer", "bytes"):
             column = column.astype("category")
         frame[name] = column

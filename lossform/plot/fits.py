@@ -115,9 +115,7 @@ def _along_variable(fit: Fit, design: Design, table: Any, column: Any) -> Cut:
         x = values.to_numpy(dtype=float)
         along = np.linspace(x.min(), x.max(), GRID)
         grid = typical | {name: along}
-    y_label = design.formula.partition("~")[0].strip() + (
-        ", with the other variables typical" if len(typical) > 1 else ""
-    )
+    y_label = design.formula.partition("~")[0].strip() + (", adjusted" if len(typical) > 1 else "")
     return Cut(rows, typical | {name: values}, grid, x, along, y, name, y_label, ticks)
 
 

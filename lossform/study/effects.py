@@ -64,7 +64,7 @@ def within_sandwich(
     are_nested = len(np.unique(level * (cluster.max() + 1) + cluster)) == len(np.unique(level))
     rank = np.count_nonzero(is_seen) + (1 if are_nested else len(effects))
     count = int(np.count_nonzero(np.bincount(cluster, w)))
-    root = np.linalg.qr(moves, mode="r") * cluster_factor(count, np.count_nonzero(w), rank)
+    root = np.asarray(np.linalg.qr(moves, mode="r")) * cluster_factor(count, np.count_nonzero(w), rank)
     L, freedom = np.zeros((len(root), rows.p + 1)), np.ones(rows.p + 1)
     shares = sums(cluster, w * kappa, (within @ vectors[:, is_seen] / values[is_seen] @ vectors[:, is_seen].T) ** 2)
     L[:, others + 1] = root

@@ -244,7 +244,7 @@ def _beside_effects(
     clusters = (
         len(effects) + int(problem.terms.intercept) if settings.cluster is None else int(settings.cluster.max()) + 1
     )
-    return Findings(spread, "cluster sandwich", barred, np.count_nonzero(rows.whole.weights), clusters)
+    return Findings(spread, "cluster sandwich", barred, float(np.count_nonzero(rows.whole.weights)), clusters)
 
 
 def _has_kink_at_zero(structure: RowLoss) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class QuantileIntervals(WithPValues):
                 "This test needs two or more values of tau, each with intervals for these terms. Drop the others."
             )
         differences = np.diff([R @ summary.fit.theta for summary in summaries], axis=0).ravel()
-        root = np.hstack(np.diff([root @ R.T for root in self._roots()], axis=0))
+        root = np.hstack([(higher - lower) @ R.T for lower, higher in pairwise(self._roots())])
         found = summaries[0]._found
         count = independent_rows(R) * (len(summaries) - 1)
         return wald(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +17,7 @@ FEW_UNITS = 5  # a coefficient that rests on more cannot hinge on two of them
 LOST = 1e-8  # a direction that keeps less than this share of its information has lost it, but for rounding
 
 
-def cluster_factor(clusters: int, size: float, rank: float) -> float:
+def cluster_factor(clusters: int, size: Any, rank: Any) -> float:
     """`rank` leaves out the effects of single clusters, which cost a cluster's score nothing."""
     return float(np.sqrt(clusters / (clusters - 1) * (size - 1) / max(size - rank, 1)))
 

@@ -1,6 +1,6 @@
 """How uncertain θ is, and the intervals and p-values that follow."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import fdtrc, ndtr, ndtri, stdtr, stdtrit
@@ -20,7 +20,7 @@ class Spread(NamedTuple):
     L: Array
     freedom: Array  # the degrees of freedom of each entry of θ
     draws: bool = False
-    bread: Array | None = None  # of a sandwich: the change in θ for a whitened score
+    bread: Any = None  # of a sandwich: the change in θ for a whitened score
 
     def of(self, Z: Matrix, level: float) -> tuple[Array, Array]:
         """The standard error and the interval of each entry of Z·θ."""
