@@ -2,20 +2,24 @@ site_name: lossform
 theme: readthedocs
 nav:
   - Start: index.md
-  - Choosing a method: methods.md
-  - Losses, penalties and constraints: terms.md
-  - Formulas and tables: formulas.md
-  - Intervals, tests and quantiles: inference.md
-  - Data and errors: data.md
-  - Solvers: solvers.md
-  - What "optimal" means: certificate.md
-  - The workbench: workbench.md
-  - Coming from other libraries: migrating.md
-  - Data larger than memory: dask.md
-  - Examples: examples.md
-  - Benchmarks: benchmarks.md
-  - API reference: api.md
-  - Architecture: architecture.md
+  - Fit:
+      - Choosing a method: methods.md
+      - Losses, penalties and constraints: terms.md
+      - Formulas and tables: formulas.md
+      - Data and errors: data.md
+      - Data larger than memory: dask.md
+  - Study:
+      - Intervals, tests and quantiles: inference.md
+      - Groups, paths, tuning and plots: workbench.md
+      - Comparing solvers: comparing.md
+      - Examples: examples.md
+  - Look up:
+      - Coming from other libraries: migrating.md
+      - Solvers: solvers.md
+      - What "optimal" means: certificate.md
+      - Benchmarks: benchmarks.md
+      - API reference: api.md
+      - Architecture: architecture.md
 markdown_extensions:
   - tables
   - pymdownx.superfences

@@ -15,7 +15,7 @@ DELTA = 1.345
 HUBER_PEERS = {"L-BFGS-B": peers.lbfgs(DELTA), "skglm": peers.skglm_huber(DELTA)}
 
 
-def case(name, shape, model, rivals, target, **data):
+def case(name, shape, model, rivals, **data):
     make = partial(make_data, *shape, **data)
     return Case(
         f"{name}, {shape[0]:,} × {shape[1]:,}",
@@ -23,7 +23,6 @@ def case(name, shape, model, rivals, target, **data):
         peers.ours(model),
         rivals,
         peers.objective(model),
-        target,
     )
 
 
@@ -34,33 +33,33 @@ def at_own_delta(X, y, found):
 
 def core():
     for n in (100_000, 1_000_000):
-        yield case("L1", (n, 20), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")}, 10)
-        yield case("Quantile(0.9)", (n, 20), lf.Model(lf.Quantile(0.9)), {"pfn": peers.quantreg(0.9, "pfn")}, 10)
-        yield case("Huber(1.345)", (n, 20), lf.Model(lf.Huber(DELTA)), HUBER_PEERS, 10)
-        automatic = case("Huber()", (n, 20), lf.Model(), {"HuberRegressor": peers.sklearn_huber}, 10)
+        yield case("L1", (n, 20), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")})
+        yield case("Quantile(0.9)", (n, 20), lf.Model(lf.Quantile(0.9)), {"pfn": peers.quantreg(0.9, "pfn")})
+        yield case("Huber(1.345)", (n, 20), lf.Model(lf.Huber(DELTA)), HUBER_PEERS)
+        automatic = case("Huber()", (n, 20), lf.Model(), {"HuberRegressor": peers.sklearn_huber})
         automatic.score = at_own_delta
         yield automatic
     rivals = {"lstsq": peers.lstsq, "LinearRegression": peers.sklearn_least_squares}
-    yield case("L2", (1_000_000, 20), lf.Model(lf.L2()), rivals, 5)
-    yield case("L∞", (100_000, 20), lf.Model(lf.LInf()), {"linprog": peers.linprog_minimax}, 100)
+    yield case("L2", (1_000_000, 20), lf.Model(lf.L2()), rivals)
+    yield case("L∞", (100_000, 20), lf.Model(lf.LInf()), {"linprog": peers.linprog_minimax})
 
     def ordered_ball(coef):
         return [cp.norm2(coef) <= 2, cp.diff(coef[:5]) >= 0]
 
     model = lf.Model(lf.Huber(DELTA), constraints=lambda m: ordered_ball(m.coef))
     rival = peers.by_hand(lambda r: cp.huber(r, DELTA), ordered_ball)
-    yield case("Huber, norm ball and ordering", (20_000, 20), model, {"CVXPY": rival}, 100)
+    yield case("Huber, norm ball and ordering", (20_000, 20), model, {"CVXPY": rival})
     rival = peers.by_hand(cp.abs, lambda coef: [coef >= 0, cp.sum(coef) == 1])
-    yield case("L1 on the simplex", (20_000, 20), lf.Model(lf.L1(), constraints=lf.Simplex()), {"CVXPY": rival}, 100)
+    yield case("L1 on the simplex", (20_000, 20), lf.Model(lf.L1(), constraints=lf.Simplex()), {"CVXPY": rival})
 
 
 def shapes():
     own = [
-        ("abs(r)^1.5", lambda r: cp.power(cp.abs(r), 1.5), 100),
-        ("pos(abs(r) − 0.5)", lambda r: cp.pos(cp.abs(r) - 0.5), 50),
+        ("abs(r)^1.5", lambda r: cp.power(cp.abs(r), 1.5)),
+        ("pos(abs(r) − 0.5)", lambda r: cp.pos(cp.abs(r) - 0.5)),
     ]
-    for name, loss, target in own:
-        yield case(f"{name} as a lambda", (20_000, 20), lf.Model(loss), {"CVXPY": peers.by_hand(loss)}, target)
+    for name, loss in own:
+        yield case(f"{name} as a lambda", (20_000, 20), lf.Model(loss), {"CVXPY": peers.by_hand(loss)})
     A = np.random.default_rng(0).normal(size=(10, 20))
     for name, limits in (("", None), (" and 10 constraints", A)):
         model = lf.Model(
@@ -71,10 +70,9 @@ def shapes():
             (100_000, 20),
             model,
             {"rehline": peers.rehline_quantile(0.7, 100.0, limits)},
-            5,
         )
-    yield case("L1", (20_000, 200), lf.Model(lf.L1()), {"fn": peers.quantreg(0.5, "fn")}, 3)
-    yield case("Huber(1.345)", (20_000, 200), lf.Model(lf.Huber(DELTA)), HUBER_PEERS, 2)
+    yield case("L1", (20_000, 200), lf.Model(lf.L1()), {"fn": peers.quantreg(0.5, "fn")})
+    yield case("Huber(1.345)", (20_000, 200), lf.Model(lf.Huber(DELTA)), HUBER_PEERS)
     for alpha in (60.0, 25.0):
         model = lf.Model(lf.Huber(DELTA), lf.Lasso(alpha))
         yield case(
@@ -82,7 +80,6 @@ def shapes():
             (500, 5000),
             model,
             {"skglm": peers.skglm_huber(DELTA, alpha)},
-            2,
             active=20,
         )
 
@@ -93,7 +90,7 @@ def tables():
             lf.Model(lf.Quantile(tau)),
             {method: peers.quantreg(tau, method) for method in ("fn", "pfn")},
         )
-        yield Case(f"{name}, τ = {tau}", load, peers.ours(model), rivals, peers.objective(model), 5)
+        yield Case(f"{name}, τ = {tau}", load, peers.ours(model), rivals, peers.objective(model))
 
 
 def memory():

@@ -48,7 +48,6 @@ def families():
         peers.ours(lf.Model(logistic)),
         {name: sklearn_logistic(name) for name in ("lbfgs", "newton-cholesky")},
         lambda X, y, found: logistic(y, cp.Constant(X @ found[1:] + found[0])).value.sum(),
-        2,
     )
     yield Case(
         "Row norms, 20,000 × 10 × 3",
@@ -56,10 +55,9 @@ def families():
         peers.ours(lf.Model(lambda R: cp.norm(R, axis=1))),
         {"CVXPY": lengths_by_hand},
         lambda X, Y, found: np.linalg.norm(Y - X @ found[1:] - found[0], axis=1).sum(),
-        50,
     )
     model = lf.Model(lf.Cauchy(2.0))
     rival = {"least_squares": scipy_cauchy}
     yield Case(
-        "Cauchy(2), 200,000 × 20", partial(make_data, 200_000, 20), peers.ours(model), rival, peers.objective(model), 5
+        "Cauchy(2), 200,000 × 20", partial(make_data, 200_000, 20), peers.ours(model), rival, peers.objective(model)
     )

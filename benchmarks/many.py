@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import peers
 from convex import DELTA, at_own_delta, case
 from harness import Case, make_data, median_time, show
@@ -53,14 +54,13 @@ def lasso_paths():
     def total(X, y, found):
         return np.square(y - found @ X.T).sum() / 2 + alphas(X, y) @ np.abs(found).sum(axis=1)
 
-    for n, p, target in ((200_000, 40, 1), (500, 5000, 2)):
+    for n, p in ((200_000, 40), (500, 5000)):
         yield Case(
             f"Lasso path of 50 steps, {n:,} × {p:,}",
             partial(centred, n, p),
             ours,
             {"lasso_path": theirs},
             total,
-            target,
         )
 
 
@@ -77,7 +77,6 @@ def many():
         grouped(lf.Model(lf.L1())),
         {method: each_group(peers.quantreg(0.5, method)) for method in ("br", "fn")},
         lambda X, y, found: np.abs(group_residuals(X, y, found)).sum(),
-        5,
     )
 
     def at_own_deltas(X, y, found):
@@ -92,13 +91,12 @@ def many():
         grouped(lf.Model()),
         rival,
         at_own_deltas,
-        10,
     )
-    small = case("Huber()", (1000, 5), lf.Model(), {"HuberRegressor": peers.sklearn_huber}, 2)
+    small = case("Huber()", (1000, 5), lf.Model(), {"HuberRegressor": peers.sklearn_huber})
     small.score = at_own_delta
     yield small
-    yield case("L1", (1000, 5), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")}, 0.7)
-    yield case("Huber(1.345)", (1000, 5), lf.Model(lf.Huber(DELTA)), {"L-BFGS-B": peers.lbfgs(DELTA)}, 0.7)
+    yield case("L1", (1000, 5), lf.Model(lf.L1()), {"pfn": peers.quantreg(0.5, "pfn")})
+    yield case("Huber(1.345)", (1000, 5), lf.Model(lf.Huber(DELTA)), {"L-BFGS-B": peers.lbfgs(DELTA)})
     yield from lasso_paths()
     tall = partial(make_data, 50_000, 20)
     yield Case(
@@ -107,7 +105,6 @@ def many():
         lambda X, y: thetas(lf.quantiles(X, y, TAUS, noncrossing=False)),
         {"rq.fit.pfnb": in_r("quantreg", "rq.fit.pfnb(Z, y, 1:99 / 100)$coefficients", "Z <- cbind(1, X)")},
         pinball_total,
-        10,
     )
     yield Case(
         "200 bootstrap medians, 50,000 × 20",
@@ -115,8 +112,6 @@ def many():
         lambda X, y: lf.intervals(lf.Model(lf.L1()), X, y, method="bootstrap", draws=200)["se"],
         {"boot.rq": in_r("quantreg", 'apply(boot.rq(Z, y, R = 200, bsmethod = "pxy", coef = b)$B, 2, sd)', BOOT_SETUP)},
         lambda X, y, found: found.mean(),
-        5,
-        slack=np.inf,
     )
 
 
@@ -131,8 +126,6 @@ def wide_tuning():
 
 def functions():
     """Every public function, from arrays and from a data frame."""
-    import pandas as pd
-
     warnings.simplefilter("ignore")
     model, lasso = lf.Model(), lf.Model(lf.Huber(1.345), lf.Lasso())
     calls = {

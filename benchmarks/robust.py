@@ -63,7 +63,6 @@ def combinatorial():
             ours(model),
             {"scikit-learn": sklearn_ransac},
             outside,
-            target,
         )
 
     def sen(X, y):
@@ -76,7 +75,6 @@ def combinatorial():
         sen,
         {"robslopes": peer},
         lambda X, y, found: found[1],
-        3,
     )
     rival = {"scikit-learn": lambda X, y: theta(linear_model.TheilSenRegressor(random_state=0).fit(X, y))}
 
@@ -89,8 +87,6 @@ def combinatorial():
         sen,
         rival,
         median_error,
-        10,
-        slack=np.inf,
     )  # different estimators: no common objective
 
     def trimmed_sum(X, y, found):
@@ -103,8 +99,6 @@ def combinatorial():
         lambda X, y: theta(lf.lts(X, y)),
         {"ltsReg": peer},
         trimmed_sum,
-        5,
-        slack=0.01,
     )
     peer = in_r("robustbase", "coef(lmrob(y ~ X))")
     yield Case(
@@ -113,6 +107,4 @@ def combinatorial():
         lambda X, y: theta(lf.mm(X, y)),
         {"lmrob": peer},
         median_error,
-        1,
-        slack=1e-4,
     )

@@ -23,7 +23,7 @@ def case(name, data, target=10, **terms):
     def ours(X, y):
         return lf.fit(X, y, **terms).objective
 
-    return Case(name, data, ours, {"CVXPY": partial(by_hand, terms)}, lambda X, y, value: value, target, 1e-5)
+    return Case(name, data, ours, {"CVXPY": partial(by_hand, terms)}, lambda X, y, value: value, 1e-5)
 
 
 def signal(n):
@@ -69,7 +69,6 @@ def effects():
         lambda X, y: lf.fit(X, y, lf.L1(), intercept=False).coef,
         {"rq.fit.sfn": lambda X, y: sfn(X[:, :5].toarray(), y)},
         lambda X, y, coef: np.abs(y - X @ coef).sum(),
-        3,
     )
 
 

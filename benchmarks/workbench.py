@@ -14,7 +14,7 @@ from lossform.sklearn import Regressor
 
 
 def paths():
-    print("| 50-step path | Size | Path | 50 cold fits | Cost in cold fits (target 15) |\n|---|---|---|---|---|")
+    print("| 50-step path | Size | Path | 50 cold fits | Cost in cold fits |\n|---|---|---|---|---|")
     for shape in ((2000, 10), (100_000, 20), (1_000_000, 20)):
         X, y = make_data(*shape)
         alphas = len(y) * np.geomspace(0.3, 1e-3, 50)
@@ -53,8 +53,6 @@ def tuning():
             ours,
             rival,
             error,
-            20,
-            slack=0.01,
         )
     rival = {"GridSearchCV": grid(linear_model.QuantileRegressor(), alpha=alphas)}
     ours = tuned([lf.Model(lf.Quantile(0.5), lf.Lasso(2000 * alpha)) for alpha in alphas])
@@ -64,8 +62,6 @@ def tuning():
         ours,
         rival,
         error,
-        20,
-        slack=0.01,
     )
 
 

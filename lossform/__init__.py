@@ -16,6 +16,7 @@ from lossform.study.inference import intervals
 from lossform.study.noncrossing import Quantiles, quantiles
 from lossform.study.paths import Fits, path
 from lossform.study.process import QuantileIntervals
+from lossform.study.suite import Benchmark, benchmark
 from lossform.study.summary import Intervals
 from lossform.study.tuning import Tuning, tune
 from lossform.table import Table
@@ -38,12 +39,12 @@ from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge, TotalVar
 __version__ = "0.2.0"
 
 __all__ = [
-    "L1", "L2", "Bounds", "BreakdownFit", "Built", "Certificate", "EpsilonInsensitive", "Expectile", "Fit", "Fits",
-    "GroupLasso", "Huber", "Infeasible", "InputError", "Intervals", "LInf", "Lasso", "Linear", "LogCosh", "Loss",
-    "LossformError", "Model", "Monotone", "NoConsensus", "NotConverged", "Penalty", "Quantile", "RansacFit", "Ridge",
-    "Simplex", "SmoothLInf", "Table", "TheilSenFit", "TotalVariation", "Tuning", "Unbounded",
-    "Cauchy", "Nonconvex", "QuantileIntervals", "Quantiles", "Tukey", "Welsch",
-    "by_group", "compare", "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
+    "Benchmark", "Bounds", "BreakdownFit", "Built", "Cauchy", "Certificate", "EpsilonInsensitive", "Expectile", "Fit",
+    "Fits", "GroupLasso", "Huber", "Infeasible", "InputError", "Intervals", "L1", "L2", "LInf", "Lasso", "Linear",
+    "LogCosh", "Loss", "LossformError", "Model", "Monotone", "NoConsensus", "Nonconvex", "NotConverged", "Penalty",
+    "Quantile", "QuantileIntervals", "Quantiles", "RansacFit", "Ridge", "Simplex", "SmoothLInf", "Table",
+    "TheilSenFit", "TotalVariation", "Tukey", "Tuning", "Unbounded", "Welsch", "benchmark", "by_group", "compare",
+    "fit", "intervals", "lts", "mm", "path", "quantiles", "ransac", "theil_sen", "tune",
 ]  # fmt: skip
 
 

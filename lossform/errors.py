@@ -11,6 +11,10 @@ class InputError(LossformError, ValueError):
     """The data, the model or an option cannot be used as given."""
 
 
+class UnsupportedModel(InputError):
+    """The named solver cannot take this kind of model."""
+
+
 class Infeasible(LossformError):
     """The constraints cannot all hold."""
 

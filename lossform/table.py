@@ -43,23 +43,25 @@ class Table:
 
         return pd.DataFrame(self._columns)
 
+    def _shown(self) -> dict[str, list[Any]]:
+        """The columns to print."""
+        return self._columns
+
     def _cell(self, column: str, value: Any) -> str:
         return _cell(value)
 
     def _cells(self) -> list[list[str]]:
         """The header and the rows as text; the middle of a long table is left out."""
-        half = SHOWN_ROWS // 2
+        columns, half = self._shown(), SHOWN_ROWS // 2
         shown = range(len(self)) if len(self) <= SHOWN_ROWS else [*range(half), None, *range(-half, 0)]
-        rows = [
-            ["…" if i is None else self._cell(name, values[i]) for name, values in self._columns.items()] for i in shown
-        ]
-        return [[_cell(name) for name in self._columns], *rows]
+        rows = [["…" if i is None else self._cell(name, values[i]) for name, values in columns.items()] for i in shown]
+        return [[_cell(name) for name in columns], *rows]
 
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         align = [
-            str.ljust if any(isinstance(v, str) for v in values) else str.rjust for values in self._columns.values()
+            str.ljust if any(isinstance(v, str) for v in values) else str.rjust for values in self._shown().values()
         ]
         lines = [
             "  ".join(pad(cell, width) for cell, width, pad in zip(row, widths, align, strict=True)).rstrip()

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 
 import matplotlib.pyplot as plt
 import pytest
@@ -66,7 +67,17 @@ def test_imports_point_down_the_layers():
                 assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(layer), f"{file}: {node.module}"
 
 
+def test_every_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    listed = project["dependencies"] + [name for extra in project["optional-dependencies"].values() for name in extra]
+    declared = {re.match(r"[\w-]+", name)[0] for name in listed} | {"sklearn", "mpl_toolkits"} | sys.stdlib_module_names
+    for file in (ROOT / "lossform").rglob("*.py"):
+        assert set(re.findall(r"^ *(?:from (?=\S+ import)|import )(\w+)", file.read_text("utf-8"), re.M)) <= declared, (
+            file
+        )
+
+
 def test_a_fit_loads_no_extra():
     code = "import sys, lossform; lossform.fit([1, 2, 4], [1, 3, 4]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"dask", "matplotlib", "pandas", "sklearn"} & set(loaded)
+    assert not {"dask", "formulaic", "loky", "matplotlib", "pandas", "sklearn"} & set(loaded)

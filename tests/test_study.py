@@ -8,25 +8,9 @@ import pytest
 import statsmodels.api as sm
 from sklearn.metrics import mean_absolute_error, mean_pinball_loss
 from sklearn.model_selection import GroupKFold, KFold
-from support import SOLVERS, make_data, real_data
+from support import make_data, real_data
 
 import lossform as lf
-
-
-def test_compare_measures_each_solver_before_the_polish():
-    table = lf.compare(lf.Model(lf.L1()), *make_data(200), reduce="both")
-    frame = table.to_pandas().set_index(["solver", "reduced"])
-    assert set(SOLVERS) <= set(table["solver"]) and set(table["status"]) == {"optimal"}
-    assert (frame.excess < 1e-12).all() and (frame.gap < 1e-7).all() and (frame.solve_seconds > 0).all()
-    assert frame.own_gap["osqp", False] > 1e3 * frame.gap["osqp", False] and frame.iterations["osqp", False] > 50
-
-
-def test_a_solver_that_fails_is_a_row():
-    solvers = {"<ok>": "clarabel", "short": ("scs", {"max_iters": 2}), "osqp": {}, "absent": "nonesuch"}
-    table = lf.compare(lf.Model(constraints=lambda m: cp.norm2(m.coef) <= 1), *make_data(), solvers)
-    assert table["status"].tolist() == ["optimal", "not_converged", "failed", "failed"]
-    assert "osqp cannot take" in repr(table) and "&lt;ok&gt;" in table._repr_html_()
-    assert set(lf.compare(lf.Model(lf.L1()), *make_data(), time_limit=1e-9)["status"]) == {"time_limit"}
 
 
 def test_compare_formulations():

@@ -5,6 +5,7 @@ import numpy as np
 
 from lossform.certificate.rounding import rounding
 from lossform.data.arrays import TINY, Array
+from lossform.terms.internals import set_unchecked
 from lossform.terms.losses import Loss, WithForm
 from lossform.terms.row_loss import RowLoss
 from lossform.terms.trees import scalar, term_sizes
@@ -24,7 +25,7 @@ def definition_error(loss: Loss, form: RowLoss, residuals: Array, n: int, tags: 
     if not (loss.is_built_in or isinstance(loss, WithForm)):
         repeats = np.bincount(np.arange(n % len(r)), minlength=len(r)) + n // len(r)
     variable = cp.Variable(repeats.sum())
-    variable.save_value(r.repeat(repeats))
+    set_unchecked(variable, r.repeat(repeats))
     if isinstance(loss, WithForm):
         tags = None if tags is None else tags[index]
         expression, form = loss.expression_of(tags, variable), form.on(tags)

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from lossform.data.arrays import Array, Matrix, dense, identity, scale_rows
+from lossform.terms.internals import kind_of
 from lossform.terms.jets import Unreadable
 from lossform.terms.symbols import DENSE_COLUMNS
-from lossform.terms.trees import kind_of
 
 SELECTIONS = {"index", "special_index", "reshape", "transpose", "Promote", "broadcast_to"}
 STACKS = {"Hstack", "Vstack", "Concatenate"}

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.constraints import Equality, Inequality
 from scipy import fft, linalg, sparse
 
 from lossform.compiler.affine import Affine, spread_over
@@ -14,6 +13,7 @@ from lossform.compiler.powers import as_ball
 from lossform.compiler.smooth import Smooth
 from lossform.data.arrays import EPS, Array, Matrix, dense, scale_rows
 from lossform.data.rows import Block
+from lossform.terms.internals import Equality, Inequality
 from lossform.terms.jets import Unreadable, formula
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import DENSE_COLUMNS, Symbols

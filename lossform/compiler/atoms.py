@@ -14,8 +14,9 @@ import numpy as np
 
 from lossform.compiler.affine import Affine, constant, linear_maps, reduced_places, spread_over
 from lossform.data.arrays import Array
+from lossform.terms.internals import kind_of
 from lossform.terms.jets import Unreadable, argument_of, formula
-from lossform.terms.trees import kind_of, scalar
+from lossform.terms.trees import scalar
 
 
 class Rows(NamedTuple):

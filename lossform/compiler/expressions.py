@@ -5,9 +5,6 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.pnorm import Pnorm
-from cvxpy.constraints import Equality, Inequality, NonPos, Zero
-from cvxpy.reductions.solvers.conic_solvers.scs_conif import SCS
 from scipy import sparse
 
 from lossform.compiler.assembly import Assembled, DualReader, Setting, read_terms
@@ -16,6 +13,7 @@ from lossform.compiler.smooth import Smooth
 from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, require_memory
 from lossform.errors import InputError
 from lossform.overlap import filtered_warnings
+from lossform.terms.internals import ConeData, Equality, Inequality, NonPos, Pnorm, Zero, cone_data, set_unchecked
 from lossform.terms.jets import Unreadable
 from lossform.terms.program import Cones, Program
 from lossform.terms.symbols import DENSE_COLUMNS
@@ -23,16 +21,6 @@ from lossform.terms.trees import scalar, substitute, summands, value_at
 
 DIFFERENCE_STEP = 1e-9  # relative: far above rounding, and small enough to stay on one piece of a function
 COMPILED_NUMBERS = 50  # that CVXPY and a solver hold for each entry of X; a row costs as much as eight entries
-
-
-class _IntegerLayout(SCS):
-    """Not a solver: it asks CVXPY for SCS's layout of the cones, with integer variables allowed."""
-
-    MIP_CAPABLE = True
-    MI_SUPPORTED_CONSTRAINTS = SCS.SUPPORTED_CONSTRAINTS
-
-    def name(self) -> str:
-        return "LOSSFORM"
 
 
 class Variables(NamedTuple):
@@ -69,9 +57,9 @@ class Twins(NamedTuple):
     twins: list[cp.Variable]
 
     def evaluate(self, trees: list[Any], x: Array) -> list[Any]:
-        self.x.save_value(np.resize(x, self.x.size))
+        set_unchecked(self.x, np.resize(x, self.x.size))
         for twin, value in zip(self.twins, self.variables.values(x).values(), strict=True):
-            twin.save_value(np.asarray(value))
+            set_unchecked(twin, np.asarray(value))
         return [_value(tree) for tree in trees]
 
 
@@ -236,20 +224,20 @@ def _canonicalised(
     discrete = problem.is_mixed_integer() or any(isinstance(form, cp.FiniteSet) for form in constraints)
     with filtered_warnings("ignore"):
         try:
-            data, _, inverse = problem.get_problem_data(_IntegerLayout() if discrete else "SCS")
+            found = cone_data(problem, x, discrete)
         except cp.SolverError as error:
             raise InputError(
                 f"The model has a term that is not a convex cone constraint. Rewrite it. {error}"
             ) from None
-    first, A = data["param_prob"].var_id_to_col[x.id], sparse.csc_array(data["A"])
+    first, A = found.first_column, sparse.csc_array(found.data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [
         [DualReader(A[:, first + at.start : first + at.stop], rate, signed) for at, rate, signed in marker]
         for marker in markers
     ]
-    program = _program(data, A, columns, setting.is_dense and len(columns) - setting.m.p <= DENSE_COLUMNS)
-    program = _with_integers(program, data["param_prob"].x, columns)
-    return Assembled(program, float(inverse[-1]["offset"]), readers)
+    program = _program(found.data, A, columns, setting.is_dense and len(columns) - setting.m.p <= DENSE_COLUMNS)
+    program = _with_integers(program, found, columns) if discrete else program
+    return Assembled(program, found.constant, readers)
 
 
 def _dual_shapes(constraint: cp.Constraint) -> list[tuple[int, ...]]:
@@ -269,11 +257,9 @@ def _is_discrete(var: cp.Variable) -> bool:
     return bool(var.attributes["integer"] or var.attributes["boolean"])
 
 
-def _with_integers(program: Program, stacked: cp.Variable, columns: Array) -> Program:
-    """Mark the integer entries of CVXPY's stacked variable, and hold the boolean ones between 0 and 1."""
-    if not _is_discrete(stacked):
-        return program
-    boolean, integer = (np.flatnonzero(np.isin(columns, index)) for index in (stacked.boolean_idx, stacked.integer_idx))
+def _with_integers(program: Program, found: ConeData, columns: Array) -> Program:
+    """Mark the integer variables, and hold the boolean ones between 0 and 1."""
+    boolean, integer = (np.flatnonzero(np.isin(columns, index)) for index in (found.boolean, found.integer))
     picks = sparse.eye_array(len(columns), format="csr")[boolean].toarray()
     bounds = Program.of_rows(np.vstack([-picks, picks]), np.repeat([0.0, 1.0], len(boolean)), -np.inf, 0.0)
     integer = np.append(boolean, integer)
@@ -282,7 +268,7 @@ def _with_integers(program: Program, stacked: cp.Variable, columns: Array) -> Pr
 
 def _twin(var: cp.Variable) -> cp.Variable:
     twin = cp.Variable(var.shape, **var.attributes)
-    twin.save_value(np.zeros(var.shape))
+    set_unchecked(twin, np.zeros(var.shape))
     return twin
 
 

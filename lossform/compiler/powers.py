@@ -9,15 +9,13 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.elementwise.huber import HuberAtom
-from cvxpy.atoms.elementwise.power import Power
-from cvxpy.constraints import Inequality
 
 from lossform.data.arrays import Array, dense
+from lossform.terms.internals import HuberAtom, Inequality, Power
 from lossform.terms.trees import rewrite, scalar, summands
 
 CANCELLING = 1e-3  # an argument is sized this far from a point, so that one which cancels there keeps a size
-POWERS = Power, HuberAtom, cp.atoms.quad_over_lin
+POWERS = Power, HuberAtom, cp.quad_over_lin
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +111,7 @@ class Rescaler:
         sizes = np.nan_to_num(sizes, posinf=0.0)
         if isinstance(node, Power) and sizes.size <= 2 * len(self.typical[0]):
             return sizes
-        return sizes.max() if isinstance(node, cp.atoms.quad_over_lin) else np.median(sizes) or sizes.max()
+        return sizes.max() if isinstance(node, cp.quad_over_lin) else np.median(sizes) or sizes.max()
 
 
 def as_ball(given: Inequality) -> tuple[Inequality, float] | None:
@@ -135,7 +133,7 @@ def around(x: Array, distance: float) -> list[Array]:
 
 
 def _is_sum_of_squares(node: Any) -> bool:
-    return isinstance(node, cp.atoms.quad_over_lin) and node.args[1].is_constant()
+    return isinstance(node, cp.quad_over_lin) and node.args[1].is_constant()
 
 
 def _exponent(node: Any) -> float:

@@ -4,11 +4,11 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.constraints import Inequality
 
 from lossform.compiler.assembly import Setting, read_terms
 from lossform.terms.constraints import Bounds, Limit
 from lossform.terms.declaration import Declaration, Terms
+from lossform.terms.internals import Inequality
 from lossform.terms.jets import Unreadable
 from lossform.terms.penalties import GroupLasso, Lasso, Penalty, Ridge
 from lossform.terms.program import Program

@@ -24,11 +24,11 @@ ELASTIC = 1e-9  # the smoothing of the constraints while own variables are fitte
 
 
 @np.errstate(all="ignore")
-def check(problem: Problem, theta: Array, tol: float) -> Certificate:
-    """The best verdict that any of the evidence gives."""
+def check(problem: Problem, theta: Array, tol: float, best: Solution | None = None) -> Certificate:
+    """The best verdict that any of the evidence gives. `best` is the optimum, if it is known."""
     if problem.terms.loss.needs_scale:
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
-    best = solve(problem, Options()).candidate.solution
+    best = best or solve(problem, Options()).candidate.solution
     verdicts = [certify(solution, tol) for solution in _evidence(best, theta, tol)]
     verdict = min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
     return replace(verdict, residuals=problem.in_users_terms(verdict.residuals))

@@ -10,7 +10,7 @@ import numpy as np
 
 from lossform.certificate.optimality import Certificate
 from lossform.data.arrays import TINY
-from lossform.errors import Infeasible, InputError, Unbounded
+from lossform.errors import Infeasible, Unbounded, UnsupportedModel
 from lossform.overlap import filtered_warnings
 from lossform.reductions.candidate import Candidate
 from lossform.solvers import dispatch
@@ -81,7 +81,7 @@ def _fewest(items: list[Any], fails: Callable[[list[Any]], bool]) -> list[Any]:
     return items
 
 
-def explain_unsupported(declared: Declaration, options: Options) -> InputError:
+def explain_unsupported(declared: Declaration, options: Options) -> UnsupportedModel:
     m, solver = declared.m, options.solver
     terms = list(declared.trees)
     terms += [
@@ -103,7 +103,7 @@ def explain_unsupported(declared: Declaration, options: Options) -> InputError:
     culprit = next((what for what, tree in terms if not _takes(solver, [tree])), "this mix of terms")
     able = [name for name in dispatch.installed() if solver != "auto" and _takes(name, trees)]
     remedy = f'Use solver="auto", or one of {able}.' if able else "Install a mixed-integer solver, such as SCIP."
-    return InputError(
+    return UnsupportedModel(
         f"{'No installed solver can' if solver == 'auto' else solver + ' cannot'} take {culprit}. {remedy}"
     )
 

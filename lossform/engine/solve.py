@@ -1,6 +1,7 @@
 """One fit, from start to end: to a certified `Fit`, or to an error that explains itself."""
 
 from functools import partial
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,9 @@ def fit(problem: Problem, options: Options = Options(), theta: np.ndarray | None
 
 def fit_from(problem: Problem, options: Options, start: Start | None) -> tuple[Fit, Start]:
     """The fit, and a start for a similar model on the same data."""
+    started = perf_counter()
     if (small := fit_small(problem, options)) is not None:
+        small.effort.solve_seconds = perf_counter() - started
         route.logger.info("route %s", small.effort.route)
         route.logger.info("optimal, with gap %.1e and violation %.1e", small.gap, small.violation)
         return small, Start(small.theta)

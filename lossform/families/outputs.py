@@ -8,7 +8,6 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.constraints import Inequality
 from scipy import sparse
 
 from lossform.certificate.reweighting import magnitudes
@@ -26,6 +25,7 @@ from lossform.result import Fit
 from lossform.solvers.interface import Options
 from lossform.terms.constraints import Constraint
 from lossform.terms.declaration import Terms
+from lossform.terms.internals import Inequality
 from lossform.terms.losses import L2, LInf, Loss, SmoothLInf
 from lossform.terms.nonconvex import read_reweighting
 from lossform.terms.outputs import OfMatrix, OutputSymbols

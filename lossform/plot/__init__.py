@@ -2,6 +2,10 @@
 
 from lossform.plot.fits import fit, outlier_map, quantile_plot, residuals
 from lossform.plot.shapes import losses
-from lossform.plot.tables import coefficients, comparison, path, tuning
+from lossform.plot.solvers import accuracy, comparison, profile, scaling
+from lossform.plot.tables import coefficients, path, tuning
 
-__all__ = ["coefficients", "comparison", "fit", "losses", "outlier_map", "path", "quantile_plot", "residuals", "tuning"]
+__all__ = [
+    "accuracy", "coefficients", "comparison", "fit", "losses", "outlier_map", "path", "profile", "quantile_plot",
+    "residuals", "scaling", "tuning",
+]  # fmt: skip

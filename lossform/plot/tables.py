@@ -47,30 +47,6 @@ def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
     return finish(ax, tuning.columns[0], "held-out error")
 
 
-def comparison(table: Table, ax: Axes | None = None) -> Axes:
-    """From `compare`: each solver's time and the gap of its own answer; or each model's held-out error."""
-    require(table, Table, "lf.compare")
-    ax, rows = axes(ax), list(table)
-    if isinstance(table, Fits):
-        labels = [short_label(row[table.columns[0]]) for row in rows]
-        ax.barh(range(len(rows)), table["error"], xerr=table["error_se"])
-    else:
-        both = len({row["reduced"] for row in rows}) > 1
-        labels = [row["solver"] + both * (", reduced" if row["reduced"] else ", whole") for row in rows]
-        colours = ["0.7" if row["status"] != "optimal" else "C1" if row["reduced"] else "C0" for row in rows]
-        bars = ax.barh(range(len(rows)), table["seconds"], color=colours, log=True)
-        ax.bar_label(
-            bars,
-            [f"own gap {row['own_gap']:.0e}" if row["status"] == "optimal" else row["status"] for row in rows],
-            padding=3,
-            fontsize="small",
-        )
-        ax.set_xlim(table["seconds"].min() / 3, table["seconds"].max() * 12)
-    ax.set_yticks(range(len(rows)), map(plain_text, labels))
-    ax.yaxis.set_inverted(True)
-    return finish(ax, "held-out error" if isinstance(table, Fits) else "seconds", "")
-
-
 def coefficients(summary: QuantileIntervals, terms: Any = None) -> Array:
     """Each coefficient against τ with its band, one panel a coefficient. Returns the panels.
 

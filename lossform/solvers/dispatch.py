@@ -20,12 +20,12 @@ SPARSE_STEPS, SPARSE_AIM = 60, 1e-5  # of the polish of a sparse program, where 
 
 
 @cache
-def _cvxpy_solvers() -> list[str]:
+def cvxpy_solvers() -> list[str]:
     return [name.lower() for name in cp.installed_solvers()]
 
 
 def installed() -> list[str]:
-    return list(dict.fromkeys([*BACKENDS, *_cvxpy_solvers()]))
+    return list(dict.fromkeys([*BACKENDS, *cvxpy_solvers()]))
 
 
 def answers(request: Request, effort: Effort) -> Iterator[Answer]:
@@ -59,7 +59,7 @@ def _candidates(request: Request) -> list[str]:
     if options.solver != "auto":
         return [options.solver]
     if len(program.integer):
-        others = [name for name in _cvxpy_solvers() if name != "ecos_bb"]  # CVXPY does not trust that one either
+        others = [name for name in cvxpy_solvers() if name != "ecos_bb"]  # CVXPY does not trust that one either
         return sorted(others, key=lambda name: (name != "highs", name != "scip"))
     is_linear = not (program.cones or program.smoothing.any() or program.P.diagonal().any())
     simplex = ["highs"] if is_linear else []

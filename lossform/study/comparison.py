@@ -1,25 +1,50 @@
 """Solvers side by side on one model, or models side by side on one data set."""
 
-from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from lossform.calls import takes_formula
+from lossform.certificate.optimality import Certificate
+from lossform.certificate.witness import Solution
+from lossform.data.inputs import Named
 from lossform.data.lazy import read_in_memory
-from lossform.data.rows import Rows
+from lossform.data.numbers import require_count
 from lossform.engine import solve as engine
-from lossform.errors import InputError, LossformError, NotConverged
-from lossform.model import Model, read_options
+from lossform.engine.check import check
+from lossform.errors import Infeasible, InputError, NotConverged, Unbounded
+from lossform.families import single
+from lossform.families.nonconvex import check_nonconvex
+from lossform.model import Model, read_options, require_model
 from lossform.progress import progress
-from lossform.result import Fit
-from lossform.solvers import dispatch
+from lossform.result import Effort, Fit
+from lossform.study.contestants import Contestant, Run, Task, read_contestants
 from lossform.study.grids import read_models
 from lossform.study.paths import Fits, follow
 from lossform.study.tuning import error_columns, held_out_errors, read_folds
+from lossform.study.worker import Worker
 from lossform.table import Table, columns_of
+
+REFERENCE_SECONDS = 120.0  # that the certified optimum may take, if the time limit is shorter
+
+
+class Comparison(Table):
+    """A table of solvers. It prints three digits, and leaves out the columns that say nothing."""
+
+    def _shown(self) -> dict[str, list[Any]]:
+        def says_something(name: str, values: list[Any]) -> bool:
+            is_repair = name in ("own_gap", "polish_steps", "polish_seconds")
+            if name == "reduced" or (is_repair and "plain" in self._columns["form"]):
+                return False
+            return any(isinstance(value, str) or not np.isnan(value) for value in values)
+
+        return {name: values for name, values in self._columns.items() if says_something(name, values)}
+
+    def _cell(self, column: str, value: Any) -> str:
+        is_rough = isinstance(value, float) and column not in ("objective", "iterations")
+        return super()._cell(column, float(f"{value:.3g}") if is_rough else value)
 
 
 @takes_formula
@@ -28,12 +53,14 @@ def compare(
     X: Any,
     y: Any = None,
     solvers: Any = None,
-    reduce: Any = False,
+    reduce: Any = None,
     tol: float = 1e-7,
     time_limit: float | None = 30,
     *,
     data: Any = None,
     weights: Any = None,
+    repeats: int = 1,
+    tolerances: Any = None,
     folds: Any = 5,
     score: Any = None,
     seed: int = 0,
@@ -41,98 +68,114 @@ def compare(
     """One row for each solver; or, given a dict of models, one for each model.
 
     Args:
-        solvers: Names; by default, all that are installed. Or a dict from a label to a name or to
-            `(name, solver_options)`.
-        reduce: False hands each solver all the rows. "both" shows reduced beside whole.
-        time_limit: Seconds for each row.
+        solvers: A list, or a dict by label; by default, all of CVXPY's. Each is a name, `(name, options)`, a
+            function `(X, y) -> (coef, intercept)`, or a scikit-learn estimator.
+        reduce: None gives each named solver the problem as written, and adds a row for lossform's "auto". False and
+            True make it lossform's backend, on the scaled or the reduced problem; "both" shows both.
+        tol: The largest `gap` and `violation` that count as optimal.
+        time_limit: Seconds for each run.
+        repeats: Timed runs, after one that warms up. The table has the median one.
+        tolerances: Runs each CVXPY solver at each of these accuracies, by its own options.
         folds: For a dict of models, as for `tune`: their error is taken on held-out rows.
         score: Likewise. Models with different targets, such as two quantiles, need it.
     """
+    if isinstance(model, Model):
+        contestants = read_contestants(solvers, reduce, tolerances)
+        repeats, task = require_count(repeats, "repeats", 1), read_task(model, X, y, weights, tol, time_limit)
+        with closing(Worker()) as worker, progress(None, "compare", len(contestants)) as bar:
+            lines, notes = contest(task, contestants, repeats, worker, bar)
+        return Comparison(columns_of(lines), repr(task.model), notes)
+    if solvers is not None or reduce not in (None, False):
+        raise InputError("solvers and reduce are for comparing solvers on one model. Give one model, or drop them.")
+    rows, how = read_in_memory(X, y, weights, "compare"), {"tol": tol, "time_limit": time_limit}
+    read_options(tol=tol, time_limit=time_limit)
+    labels, models = read_models(model)
+    chosen, errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), score, how)
+    fits = list(follow([entry.terms for entry in models], rows, how))
+    return Fits(labels, fits, [chosen.note], error_columns(errors))
+
+
+@takes_formula
+def read_task(
+    model: Model, X: Any, y: Any, weights: Any, tol: float, time_limit: float | None, data: Any = None
+) -> Task:
     rows = read_in_memory(X, y, weights, "compare")
     read_options(tol=tol, time_limit=time_limit)
-    how = {"tol": tol, "time_limit": time_limit}
-    if not isinstance(model, Model):
-        if solvers is not None or reduce is not False:
-            raise InputError("solvers and reduce are for comparing solvers on one model. Give one model, or drop them.")
-        labels, models = read_models(model)
-        chosen, errors = held_out_errors(models, rows, read_folds(folds, rows, None, seed), score, how)
-        return Fits(
-            labels, list(follow([entry.terms for entry in models], rows, how)), [chosen.note], error_columns(errors)
-        )
-    if model.terms.loss.needs_scale:  # so that all solve one and the same problem
-        model = replace(model, loss=engine.fit(model.on(rows)).loss)
-    if not (reduce == "both" or isinstance(reduce, bool | np.bool_)):
-        raise InputError(f'reduce is {reduce!r}. Give True, False or "both".')
-    ways = [
-        (label, options | {"reduce": flag})
-        for label, options in _read_solvers(solvers)
-        for flag in ((False, True) if reduce == "both" else (reduce,))
-    ]
-    runs = [_run(label, model, rows, how | options) for label, options in progress(ways, "compare")]
-    checked = [fit for _, fit, _ in runs if fit and fit.status in ("optimal", "unchecked")]
-    best = min(checked, key=lambda fit: fit.objective, default=None)
-    for row, fit, _ in runs:
-        if fit and best:
-            row["excess"] = (fit.objective - best.objective) / (abs(best.objective) or 1.0)
-            row["distance"] = np.abs(fit.coef - best.coef).max() / (np.abs(best.coef).max() or 1.0)
-    for row, _, _ in runs:  # three digits are all that these can claim
-        row |= {name: float(f"{row[name]:.3g}") for name in row if isinstance(row[name], float) and name != "objective"}
-    return Table(
-        columns_of([row for row, _, _ in runs]),
-        repr(model),
-        dict.fromkeys(note for _, _, note in runs if note),
-    )
+    if require_model(model).terms.loss.needs_scale:  # so that all solve one and the same problem
+        model = replace(model, loss=single.fit(model.on(rows)).loss)
+    X, y = (rows.X, rows.y) if isinstance(X, Named) else (X, y)
+    return Task(model, X, y, rows, tol, time_limit)
 
 
-def _read_solvers(solvers: Any) -> list[tuple[str, dict[str, Any]]]:
-    names = dispatch.installed() if solvers is None else [solvers] if isinstance(solvers, str) else solvers
-    ways = []
-    for label, way in names.items() if isinstance(names, Mapping) else ((name, name) for name in names):
-        if isinstance(way, Mapping):  # options, with the solver's name among them or as the label
-            options = {key: value for key, value in way.items() if key != "solver"}
-            way = way.get("solver", label), options.get("solver_options", options)
-        name, settings = way if isinstance(way, tuple | list) and len(way) == 2 else (way, None)
-        ways.append((str(label), {"solver": name, "solver_options": settings}))
-    if not ways:
-        raise InputError("solvers is empty. Name at least one, or leave it out for all.")
-    return ways
+class Referee:
+    """It judges answers as `Model.check` does, from one solve."""
+
+    def __init__(self, task: Task) -> None:
+        self.problem, self.tol, self.note = task.model.on(task.rows), task.tol, ""
+        self.best: Fit | None = None
+        self.solution: Solution | None = None
+        options = read_options(time_limit=task.time_limit and max(task.time_limit, REFERENCE_SECONDS))
+        try:
+            if task.model.terms.loss.is_convex:
+                best, candidate = engine.solve(self.problem, options)
+                self.solution = candidate.solution
+            else:
+                best = single.fit(self.problem, options)
+        except (Infeasible, NotConverged, Unbounded) as error:
+            self.note = f"There is no certified optimum to judge the answers by. {error}"
+            return
+        self.best = None if best.status == "time_limit" else best
+        self.note = "" if self.best else "lossform found no certified optimum in time. Raise time_limit."
+
+    def verdict(self, found: Run) -> dict[str, Any]:
+        theta, best = found.theta, self.best
+        if theta is None or not np.isfinite(theta).all():
+            return {"status": found.status or "failed"}
+        judged: Fit | Certificate
+        if found.fit is not None:
+            judged, status = found.fit, found.status
+        elif best is None:
+            return {"status": found.status or "unchecked"}
+        else:
+            judged = (
+                check(self.problem, theta, self.tol, self.solution)
+                if self.solution
+                else check_nonconvex(self.problem, theta, self.tol)
+            )
+            status = found.status or (best.status if judged.passed or best.status == "unchecked" else "not_converged")
+        gap = np.nan if judged.gap is None or status == "unchecked" else judged.gap
+        line = {"status": status, "objective": judged.objective, "gap": gap, "violation": judged.violation}
+        if best is not None:
+            line["excess"] = (judged.objective - best.objective) / (abs(best.objective) or 1.0)
+            line["distance"] = np.abs(theta[1:] - best.coef).max(initial=0.0) / (
+                np.abs(best.coef).max(initial=0.0) or 1.0
+            )
+        return line
 
 
-def _run(label: str, model: Model, rows: Rows, how: dict[str, Any]) -> tuple[dict[str, Any], Fit | None, str]:
-    row = {"solver": label, "reduced": bool(how["reduce"]), "status": "failed", "own_status": "-"}
-    row |= dict.fromkeys(
-        (
-            "objective",
-            "excess",
-            "distance",
-            "gap",
-            "own_gap",
-            "violation",
-            "iterations",
-            "polish_steps",
-            "build_seconds",
-            "solve_seconds",
-        ),
-        np.nan,
-    )
-    started, fit, note = perf_counter(), None, ""
-    try:
-        fit = engine.solve(model.on(rows), read_options(**how)).fit
-    except LossformError as error:
-        fit, note = error.fit if isinstance(error, NotConverged) else None, f"{label}: {error}"
-    row["seconds"] = seconds = perf_counter() - started
-    if fit:
-        effort = fit.effort
-        row |= {
-            "status": fit.status,
-            "own_status": effort.status or "-",
-            "objective": fit.objective,
-            "gap": np.nan if fit.gap is None else fit.gap,
-            "own_gap": effort.gap,
-            "violation": fit.violation,
-            "iterations": effort.iterations,
-            "polish_steps": effort.polish_steps,
-            "build_seconds": seconds - effort.solve_seconds - effort.polish_seconds,
-            "solve_seconds": effort.solve_seconds,
+def contest(
+    task: Task, contestants: list[Contestant], repeats: int, worker: Worker, bar: Any
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """A line of the table for each, and the notes."""
+    referee, lines = Referee(task), []
+    notes, is_sweep = [referee.note], any(one.tolerance for one in contestants)
+    for one in contestants:
+        runs = sorted(worker.runs(task, one, repeats), key=lambda found: found.seconds)
+        found = runs[(len(runs) - 1) // 2]
+        effort = found.fit.effort if found.fit else Effort()
+        line: dict[str, Any] = {"solver": one.label, "form": one.form, "reduced": one.form == "reduced"}
+        line |= {"tolerance": one.tolerance or np.nan} if is_sweep else {}
+        line |= {"status": "", "own_status": found.own_status}
+        line |= dict.fromkeys(("objective", "excess", "distance", "gap", "violation"), np.nan) | referee.verdict(found)
+        line |= {"own_gap": effort.gap, "iterations": found.iterations, "polish_steps": effort.polish_steps}
+        line |= {
+            "build_seconds": found.seconds - found.solve_seconds - effort.polish_seconds,
+            "solve_seconds": found.solve_seconds,
+            "polish_seconds": effort.polish_seconds,
+            "seconds": found.seconds,
+            "spread": runs[-1].seconds - runs[0].seconds if len(runs) > 1 else np.nan,
         }
-    return row, fit, note
+        lines.append(line)
+        notes.append(found.note and f"{one.label}: {found.note}")
+        bar.update()
+    return lines, list(dict.fromkeys(filter(None, notes)))

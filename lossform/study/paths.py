@@ -24,6 +24,8 @@ from lossform.study.grids import STEPS, read_candidates
 from lossform.table import Table
 from lossform.terms.declaration import Terms
 
+SHOWN_COEFFICIENTS = 12
+
 
 class Fits(Table):
     """A table with one fit a row. Its first column says what varies.
@@ -50,13 +52,24 @@ class Fits(Table):
         self.intercept = np.array([fit.intercept if fit else np.nan for fit in fits])
         objectives = [fit.objective if fit else np.nan for fit in fits]
         columns = {**labels, **extra, "objective": objectives, "(intercept)": self.intercept}
+        self._coef_columns = set()
         for name, values in zip(names, self.coef.T, strict=True):
             while name in columns or name in after:
                 name = f"coef {name}"
             columns[name] = values
+            self._coef_columns.add(name)
         unfinished = [(i, fit) for i, fit in enumerate(fits) if fit and fit.status not in ("optimal", "stationary")]
         notes = [*notes, *(f"Row {i} has status {fit.status}." for i, fit in unfinished if "status" not in extra)]
         super().__init__(columns | dict(after), notes=notes)
+
+    def _shown(self) -> dict[str, list[Any]]:
+        """Of many coefficients, only how many are not 0."""
+        if self.coef.shape[1] <= SHOWN_COEFFICIENTS:
+            return self._columns
+        shown = {name: values for name, values in self._columns.items() if name not in self._coef_columns}
+        return shown | {
+            "nonzero coefficients": [int(np.count_nonzero(fit.coef)) if fit else np.nan for fit in self.fits]
+        }
 
     def aligned(self, kept: Array) -> Any:
         self.fits = tuple(fit.aligned(kept) for fit in self.fits)

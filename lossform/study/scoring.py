@@ -13,6 +13,7 @@ from lossform.data.arrays import Array
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
+from lossform.terms.internals import set_unchecked
 from lossform.terms.losses import Loss, ResponseLoss
 from lossform.terms.nonconvex import slopes_of
 from lossform.terms.responses import GivenResponses
@@ -103,7 +104,7 @@ def _mean_loss(loss: Loss, form: RowLoss, n: int, rows: Array, r: Array, w: Arra
     if form.is_sum:
         return float(np.average(form.values(r), weights=w)) + form.offset / w.sum()
     variable = cp.Variable(len(r))
-    variable.save_value(r)
+    set_unchecked(variable, r)
     return scalar(loss.total(variable, None if (w == 1).all() else w).value)
 
 

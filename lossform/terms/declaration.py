@@ -11,6 +11,7 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.errors import InputError
 from lossform.terms.constraints import Constraint, Limit
+from lossform.terms.internals import kind_of
 from lossform.terms.losses import L2, Loss
 from lossform.terms.penalties import Penalty
 from lossform.terms.program import Program
@@ -19,7 +20,7 @@ from lossform.terms.row_loss import ResidualBound, RowLoss
 from lossform.terms.rowwise import Rowwise
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe
-from lossform.terms.trees import calling, declare, kind_of, nodes, substitute, text, uses, vetted
+from lossform.terms.trees import calling, declare, nodes, substitute, text, uses, vetted
 
 
 class Terms(NamedTuple):

@@ -8,8 +8,9 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import TINY, Array, dense
+from lossform.terms.internals import kind_of
 from lossform.terms.row_loss import Jet, of_rows
-from lossform.terms.trees import kind_of, scalar
+from lossform.terms.trees import scalar
 
 Marks = list[Any] | None  # if a list, each atom appends which of its branches each residual takes
 

@@ -11,12 +11,13 @@ from scipy import sparse
 from lossform.data.arrays import Array, dense
 from lossform.data.inputs import read_new
 from lossform.errors import InputError
+from lossform.terms.internals import kind_of
 from lossform.terms.jets import Unreadable, formula
 from lossform.terms.losses import Loss, OfResponses, OwnLoss, added
 from lossform.terms.nonconvex import Nonconvex
 from lossform.terms.responses import of_predictions
 from lossform.terms.symbols import Symbols
-from lossform.terms.trees import expression_of, kind_of, reapplied, rewrite, substitute, summands, uses
+from lossform.terms.trees import expression_of, reapplied, rewrite, substitute, summands, uses
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.constraints import Inequality
 
 from lossform.data.arrays import Array
 from lossform.errors import InputError
+from lossform.terms.internals import Inequality, kind_of
 from lossform.terms.jets import Formula, Unreadable, argument_of, formula
 from lossform.terms.row_loss import PLQ, Jet, ResidualBound, RowLoss, SmoothMaximum
-from lossform.terms.trees import kind_of, scalar, substitute, summands
+from lossform.terms.trees import scalar, substitute, summands
 
 TINY, HUGE = 1e-100, 1e100  # the range of residual sizes in which knots are looked for
 SECTIONS = 128  # into which each round of that search cuts an interval

@@ -6,29 +6,29 @@ from typing import Any
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.affine.affine_atom import AffAtom
-from cvxpy.atoms.affine.binary_operators import MulExpression
-from cvxpy.atoms.affine.broadcast_to import broadcast_to
-from cvxpy.atoms.elementwise.power import Power, PowerApprox
-from cvxpy.atoms.pnorm import PnormApprox
-from cvxpy.atoms.quad_form import QuadForm
-from cvxpy.constraints import Equality, Inequality
-from cvxpy.transforms.partial_optimize import PartialProblem
 from scipy import sparse
 
 from lossform.data.arrays import dense
 from lossform.errors import InputError, LossformError
 from lossform.overlap import filtered_warnings
+from lossform.terms.internals import (
+    AffAtom,
+    Elementwise,
+    Equality,
+    Inequality,
+    MulExpression,
+    PartialProblem,
+    PnormApprox,
+    Power,
+    PowerApprox,
+    QuadForm,
+    broadcast_to,
+)
 
 
 def scalar(value: Any) -> float:
     """CVXPY takes an array of shape (1,) wherever it takes a number."""
     return float(np.asarray(value).item())
-
-
-def kind_of(node: Any) -> str:
-    """The name of an atom's class, the same for its exact and its approximate form."""
-    return type(node).__name__.removesuffix("Approx")
 
 
 def nodes(tree: Any) -> Iterator[Any]:
@@ -174,7 +174,7 @@ def _mend(node: Any, what: str) -> Any:
     if not node.args:
         return node
     shapes = [(arg.args[0] if isinstance(arg, broadcast_to) else arg).shape for arg in node.args]
-    spreads = isinstance(node, Inequality | Equality | cp.atoms.elementwise.elementwise.Elementwise)
+    spreads = isinstance(node, Inequality | Equality | Elementwise)
     if (spreads or any(isinstance(arg, broadcast_to) for arg in node.args)) and any(
         len(shape) == 1 and shape[0] > 1 and (shape[0], 1) in shapes for shape in shapes
     ):

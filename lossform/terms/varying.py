@@ -9,10 +9,11 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import TINY, Array, dense
+from lossform.terms.internals import kind_of
 from lossform.terms.jets import Formula, Unreadable, formula
 from lossform.terms.reading import loss_parts
 from lossform.terms.row_loss import PLQ, RowLoss, of_rows
-from lossform.terms.trees import kind_of, nodes
+from lossform.terms.trees import nodes
 
 Line = tuple[Any, Any]  # slope·r + offset, with a number or an array for each
 MOST_LINES = 8  # in one maximum; the work of finding its kinks grows as their cube
