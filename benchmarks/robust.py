@@ -51,12 +51,12 @@ def combinatorial():
 
     tall = partial(make_data, 100_000, 20)
     variants = {
-        "": (lf.Model(lf.L2()), 30),
-        ", Huber loss": (lf.Model(lf.Huber(1.345)), 1),
-        ", bounds": (lf.Model(lf.L2(), constraints=lf.Bounds(-3, 3)), 1),
-        ", norm ball": (lf.Model(lf.L2(), constraints=lambda m: cp.norm2(m.coef) <= 6), 1),
+        "": lf.Model(lf.L2()),
+        ", Huber loss": lf.Model(lf.Huber(1.345)),
+        ", bounds": lf.Model(lf.L2(), constraints=lf.Bounds(-3, 3)),
+        ", norm ball": lf.Model(lf.L2(), constraints=lambda m: cp.norm2(m.coef) <= 6),
     }
-    for name, (model, target) in variants.items():
+    for name, model in variants.items():
         yield Case(
             f"RANSAC{name}, 100,000 × 20, 1,000 trials",
             tall,

@@ -19,7 +19,7 @@ def by_hand(terms, X, y):
     return cp.Problem(cp.Minimize(cost), terms.get("constraints", lambda m: [])(m)).solve("CLARABEL")
 
 
-def case(name, data, target=10, **terms):
+def case(name, data, **terms):
     def ours(X, y):
         return lf.fit(X, y, **terms).objective
 
@@ -48,7 +48,7 @@ def squares(r):
 
 def signals():
     for n in (10_000, 100_000):
-        data, free = partial(signal, n), {"target": 8, "intercept": False}
+        data, free = partial(signal, n), {"intercept": False}
         bends = {"loss": lambda r: cp.huber(r, 1), "penalty": lambda m: 100 * cp.norm1(cp.diff(m.coef, 2))}
         yield case(f"Huber trend filter, {n:,}", data, **free, **bends)
         yield case(f"Total variation, {n:,}", data, **free, loss=squares, penalty=lambda m: 3 * cp.tv(m.coef))

@@ -35,6 +35,8 @@ def takes_formula(function: F) -> F:
                 raise InputError(
                     'data= is the table for a formula. Give a formula, such as "y ~ a + b", in place of X.'
                 )
+            if isinstance(args[place + 1] if len(args) > place + 1 else None, str):
+                raise InputError("y is text. Give its values; or give a formula first, and then its table.")
             return function(*args, **options)
         bound = signature.bind(*args, **options)
         given = bound.arguments

@@ -30,7 +30,7 @@ from lossform.solvers.interface import Options
 from lossform.terms.declaration import Terms, constraints_of, on_present_rows
 from lossform.terms.losses import Huber, Loss, ResponseLoss
 from lossform.terms.penalties import Penalty
-from lossform.terms.responses import GivenResponses
+from lossform.terms.responses import GivenResponses, present_responses
 from lossform.terms.symbols import Symbols
 from lossform.terms.term import describe, require_function
 from lossform.terms.trees import declare, substitute, with_sparse_products
@@ -171,7 +171,7 @@ class Model:
         loss, penalty, functions, intercept = self.terms
         loss = engine.fit(self.on(rows)).loss if loss.needs_scale and loss.is_convex else loss
         if isinstance(loss, ResponseLoss):
-            loss = GivenResponses.at(loss, rows.whole.y, rows.whole.y)
+            loss = GivenResponses.at(loss, present_responses(rows), rows.whole.y)
         m = Symbols(rows.n, rows.p, rows.names, intercept, spreads=rows.spreads)
         cost = loss.total(m.residuals, rows.w)
         cost += 0 if penalty is None else cp.sum(declare(penalty, m, f"The penalty {penalty!r}"))

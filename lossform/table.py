@@ -47,13 +47,17 @@ class Table:
         """The columns to print."""
         return self._columns
 
+    def _printed_rows(self) -> Sequence[int]:
+        return range(len(self))
+
     def _cell(self, column: str, value: Any) -> str:
         return _cell(value)
 
     def _cells(self) -> list[list[str]]:
         """The header and the rows as text; the middle of a long table is left out."""
         columns, half = self._shown(), SHOWN_ROWS // 2
-        shown = range(len(self)) if len(self) <= SHOWN_ROWS else [*range(half), None, *range(-half, 0)]
+        printed = self._printed_rows()
+        shown = printed if len(printed) <= SHOWN_ROWS else [*printed[:half], None, *printed[-half:]]
         rows = [["…" if i is None else self._cell(name, values[i]) for name, values in columns.items()] for i in shown]
         return [[_cell(name) for name in columns], *rows]
 

@@ -124,7 +124,8 @@ def test_a_factor_with_thousands_of_levels_stays_sparse():
 
 def test_the_callers_functions_serve_and_the_fit_pickles(table):
     knots = [30, 45]  # noqa: F841
-    fit = lf.fit("wage ~ bs(age, knots=knots) + center(educ)", table)
+    cube = lambda x: x**3  # noqa: E731, F841
+    fit = lf.fit("wage ~ bs(age, knots=knots) + center(educ) + cube(hours)", table)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).predict(table.head(3)), fit.predict(table)[:3])
 
 
@@ -149,6 +150,8 @@ def test_a_columns_name_is_never_run(formula, capsys):
         ),
         (lambda t: lf.fit("wage ~ educ", t.assign(educ=["?", *t.educ[1:]])), r"such as '\?'"),
         (lambda t: lf.fit("wage ~ tenure", t), "column 'tenure'"),
+        (lambda t: lf.fit("wage ~ I(age - age.mean())", t).predict(t.head()), "whole column"),
+        (lambda t: lf.fit("wage ~ educ", t).predict({"educ": "12"}), "'educ' holds text"),
         (lambda t: lf.fit("wage", t), "one response"),
         (lambda t: lf.fit(t[["age", "region"]], t.wage), r"y ~ age \+ C\(region\)"),
     ],
@@ -169,3 +172,21 @@ def test_pictures(table):
     ordinary, outliers = (points.get_offsets() for points in lf.plot.outlier_map(lf.mm(X, y), X).collections)
     assert len(outliers) == 10 and outliers[:, 0].min() > 20 and np.count_nonzero(ordinary[:, 0] > 3.1) == 4
     plt.close("all")
+
+
+def test_a_joint_test_does_not_depend_on_the_basis(table):
+    tests = [
+        lf.intervals(lf.Model(), f"wage ~ {curve}", table).test("age") for curve in ("bs(age, df=3)", "poly(age, 3)")
+    ]
+    assert tests[0].p == pytest.approx(tests[1].p, rel=1e-4) and "poly(age, 3)[1]" in repr(tests[1])
+
+
+def test_a_group_without_some_level_gets_a_note(table):
+    found = lf.by_group(MODEL, "wage ~ region", table[table.union | (table.region != "south")], "union")
+    assert "In group False, the data does not determine region[T.south]" in repr(found)
+
+
+def test_folds_keep_a_group_together(table):
+    sizes = []
+    lf.tune([MODEL], "wage ~ educ", table, 2, groups="union", score=lambda r, w: sizes.append(len(r)) or 0.0)
+    assert sorted(sizes) == sorted(table.union.value_counts())

@@ -1,5 +1,7 @@
 """Errors for robust fits, clusters, tests and predictions, against R and statsmodels."""
 
+import pickle
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -72,6 +74,7 @@ def test_equal_slopes_agrees_with_anova_rq():
     X, y = real_data("engel")
     fan = lf.quantiles(X, y, [0.25, 0.5, 0.75])
     found = lf.intervals(fan, X, y)
+    assert pickle.loads(pickle.dumps(found)).test() == found.test() and found.band(X[:2]).shape == (2, 3, 2)
     assert found.test().df == (2, 703) and found.test().f == pytest.approx(9.88008, rel=0.1)  # with se = "ker"
     assert lf.intervals(fan, X, y, method="bootstrap").test().f == pytest.approx(9.88008, rel=0.25)
     expected = sm.QuantReg(y, sm.add_constant(X)).fit(0.5).prsquared

@@ -185,3 +185,25 @@ def test_dask_finds_hubers_scale_from_a_bounded_number_of_residuals(monkeypatch)
     monkeypatch.setattr("lossform.reductions.rows.fold.BINS", 200)
     lazy = lf.fit(da.from_array(X, (6000, 2)), da.from_array(y, 6000))
     assert lazy.loss.delta == pytest.approx(lf.fit(X, y).loss.delta, rel=1e-6) and 0 < max(sizes) <= 500
+
+
+@pytest.mark.parametrize(
+    "loss", [lf.Huber(), lf.L1(), lambda y, f: cp.abs(y - f) / y, lambda y, f: cp.exp(f) - cp.multiply(y, f)]
+)
+def test_the_ridge_grid_runs_from_nearly_all_shrinkage_to_nearly_none(loss):
+    X, y = make_data(200)
+    X, y = np.column_stack([X, np.full(200, 0.1)]), 1e4 * (y + 50)
+    y[0] *= 1e6 if isinstance(loss, lf.Loss) else 1
+    found = lf.path(lf.Model(loss, lf.Ridge()), X, y, steps=7)
+    shares = found.coef[:, 0] / lf.fit(X, y, loss).coef[0]
+    assert 1e-3 < shares[0] < 0.05 and shares[-1] > 0.99 and found["Ridge.alpha"][0] < 1e7 * found["Ridge.alpha"][-1]
+
+
+def test_a_penalty_that_counts_the_rows_counts_those_of_each_group():
+    model, (X, y) = lf.Model(lf.L1(), lambda m: m.residuals.size / 10 * cp.norm1(m.coef)), make_data(90)
+    assert lf.by_group(model, X, y, np.arange(90) // 30).coef[0] == pytest.approx(model.fit(X[:30], y[:30]).coef)
+
+
+def test_one_standard_error_goes_by_multiples_too():
+    tuned = lf.tune([lf.Model(lf.L1(), k * lf.Lasso(1.0)) for k in (0.1, 1, 5, 10, 100)], *make_data(200), one_se=True)
+    assert tuned.best < tuned.one_se < 4

@@ -145,3 +145,10 @@ def test_tune_takes_them():
     X, y = make_data(100)
     tuned = lf.tune([lf.Model(lf.Tukey(c)) for c in (4.0, 400.0)], X, y, 3)
     assert tuned.best == 0 and tuned.fit.status == "stationary"
+    assert lf.tune(lf.Model(lf.Tukey(), lf.Lasso()), X, y, 2, steps=2).best == 1
+
+
+def test_a_penalty_that_pulls_the_fit_between_two_clusters_ends_on_the_larger():
+    dummy = np.arange(200) < 60
+    fit = lf.fit(dummy, 100 * dummy + np.random.default_rng(0).normal(size=200), lf.Tukey(), lf.Lasso(1e5))
+    assert fit.theta == pytest.approx([0, 0], abs=0.3)

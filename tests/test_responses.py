@@ -153,5 +153,7 @@ def test_what_it_cannot_do_is_refused():
     loss, X, y, _ = glm("logistic", 100)
     with pytest.raises(lf.InputError, match="different scales"):
         lf.ransac(X, y, lf.Model(loss))
-    with pytest.raises(lf.InputError, match="infinite for some y"):
-        lf.fit(X, y, lambda y, f: cp.multiply(1 / y, cp.abs(y - f)))
+    for relative in (lambda y, f: cp.multiply(1 / y, cp.abs(y - f)), lambda y, f: cp.abs(y - f) / y):
+        with pytest.raises(lf.InputError, match="infinite for some y"):
+            lf.fit(X, y, relative)
+        assert lf.fit(X, y, relative, weights=y).intercept == pytest.approx(1)  # a row of weight 0 is absent

@@ -1,6 +1,7 @@
 """A formula and a table, as a design matrix. `formulaic` builds it, from columns that are checked and cleaned here."""
 
 import ast
+import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,9 +35,11 @@ class Design(NamedTuple):
     spec: Any  # formulaic's, for the right side
     context: dict[str, Any]  # the caller's functions and numbers that it uses
     variables: list[str]
+    numbers: list[str]  # those that hold numbers
     levels: dict[str, list[Any]]  # of the variables that are factors
     terms: dict[str, list[int]]  # the columns of each term, and of each variable's own terms
     has_intercept: bool
+    is_rowwise: bool = True  # whether each row's columns depend on that row alone
 
     @property
     def whole_terms(self) -> list[str]:
@@ -44,6 +47,11 @@ class Design(NamedTuple):
 
     def at(self, table: Any) -> tuple[Matrix, Array]:
         """The design of the rows that have no missing value, and which those are."""
+        if not self.is_rowwise:
+            raise InputError(
+                f"The formula {self.formula!r} takes something from a whole column, such as its mean, and new rows "
+                "would change that. Use center(x), scale(x) or a number, or make the column beforehand."
+            )
         columns = read_columns(table, self.variables, "The new rows")
         kept = complete_rows(columns.values(), row_count(table, columns))
         frame = clean_frame(columns, kept, set(self.levels))
@@ -53,6 +61,8 @@ class Design(NamedTuple):
                     f"Column {name!r} has the level {frame[name][is_new].tolist()[0]!r}, which the fit has not seen. "
                     f"Use one of {levels[:SHOWN_LABELS]}, or drop those rows."
                 )
+        if name := next((name for name in self.numbers if frame[name].dtype == "category"), ""):
+            raise InputError(f"Column {name!r} holds text, such as {frame[name][0]!r}, not numbers. Convert it.")
         if not kept.any():
             return np.empty((0, len(self.spec.column_names) - int(self.has_intercept))), kept
         with _evaluating(self.formula):
@@ -64,6 +74,15 @@ class Columns(tuple):
     """The names of a formula's columns, with its design."""
 
     design: Design
+
+    def __getstate__(self) -> bytes:
+        """The caller's functions may be lambdas."""
+        import cloudpickle
+
+        return cloudpickle.dumps(self.design)
+
+    def __setstate__(self, state: bytes) -> None:
+        self.design = pickle.loads(state)
 
 
 class Formulated(NamedTuple):
@@ -120,9 +139,13 @@ def read_formula(text: str, table: Any, extras: dict[str, Any], scope: Mapping[s
     variables = list(dict.fromkeys(name for factor in right for name in uses[factor.expr]))
     names = Columns(spec.column_names[int(has_intercept) :])
     levels = {name: values for name, values in levels.items() if name in variables}
-    names.design = Design(text, spec, context, variables, levels, _terms(spec, uses, has_intercept), has_intercept)
+    numbers = [name for name in variables if frame[name].dtype.kind in "iuf" and name not in levels]
+    design = Design(text, spec, context, variables, numbers, levels, _terms(spec, uses, has_intercept), has_intercept)
+    matrix = _checked(X, frame, kept, has_intercept)
+    is_suspect = any(_has_unknown_calls(factor.expr) for factor in right if factor.eval_method.value == "python")
+    names.design = design._replace(is_rowwise=not is_suspect or _is_rowwise(design, frame, matrix))
     return Formulated(
-        _checked(X, frame, kept, has_intercept),
+        matrix,
         names,
         dense(_checked(y, frame, kept, has_intercept=False)),
         y.model_spec.column_names,
@@ -160,7 +183,7 @@ def _evaluating(text: str) -> Iterator[None]:
             remedy = (
                 'Stay within the fitted range, or write bs(..., extrapolation="extend").'
                 if is_beyond
-                else ("Check its names and functions; an odd column name goes in `backticks`.")
+                else ("Check its names; an odd one goes in `backticks`. R's ^, factor and ns are **, C and cr here.")
             )
             raise InputError(f"The formula {text!r} failed: {str(error).splitlines()[0]} {remedy}") from None
 
@@ -196,10 +219,33 @@ def _require_meaning(
 def _identifiers(expr: str) -> tuple[list[str], set[str]]:
     """The names in a Python expression that stand for values, and those that it calls."""
     quoted = ["".join(groups) for groups in QUOTED.findall(expr)]
-    tree = ast.parse(QUOTED.sub("0", expr).strip(), mode="eval")
+    tree = _tree(expr)
     called = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     return quoted + [node.id for node in names if node not in called], {node.id for node in names if node in called}
+
+
+def _has_unknown_calls(expr: str) -> bool:
+    """Any but formulaic's transforms, which remember what they took from the data, and NumPy's elementwise ones."""
+    from formulaic.transforms import TRANSFORMS
+
+    called = (ast.unparse(node.func) for node in ast.walk(_tree(expr)) if isinstance(node, ast.Call))
+    return not all(
+        name in TRANSFORMS or isinstance(getattr(np, name.removeprefix("np."), None), np.ufunc) for name in called
+    )
+
+
+def _is_rowwise(design: Design, frame: Any, matrix: Matrix) -> bool:
+    """Whether a few rows by themselves get the columns that they had among all."""
+    few = np.linspace(0, len(frame) - 1, 3).astype(int)
+    try:
+        return np.allclose(dense(design.at(frame.iloc[few])[0]), dense(matrix[few]), rtol=1e-10, atol=0)
+    except InputError:
+        return False
+
+
+def _tree(expr: str) -> ast.AST:
+    return ast.parse(QUOTED.sub("0", expr).strip(), mode="eval")
 
 
 def _variables(factor: Any, available: Iterable[str]) -> list[str]:

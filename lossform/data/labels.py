@@ -113,8 +113,8 @@ def _term(key: Any, names: Names) -> Array | None:
     return next((np.array(columns, dtype=np.intp) for columns in found), None)
 
 
-def _plain(term: str) -> str:
-    return term.replace(" ", "").replace('"', "'").replace("`", "")
+def _plain(term: str) -> list[str]:
+    return sorted(term.replace(" ", "").replace('"', "'").replace("`", "").split(":"))
 
 
 def _find(column: Any, names: Names) -> int | None:

@@ -12,6 +12,7 @@ from lossform.data.arrays import Array, Matrix, dense, scale_rows, with_ones
 from lossform.data.threads import in_parallel
 from lossform.errors import InputError
 
+CONSTANT = 1e-13  # of a column's mean: a spread below this is only the rounding of that mean
 BLOCK_NUMBERS = 700_000
 
 T = TypeVar("T")
@@ -235,7 +236,8 @@ class Rows:
         mean = self.sum(lambda block: block.X.T.dot(block.weights)) / self.weight
         if not np.isfinite(mean).all():
             self.check()
-        return np.sqrt(self.sum(partial(_squares_about, mean)) / self.weight)
+        spreads = np.sqrt(self.sum(partial(_squares_about, mean)) / self.weight)
+        return np.where(spreads > CONSTANT * np.abs(mean), spreads, 0.0)
 
     @cached_property
     def design(self) -> Array:

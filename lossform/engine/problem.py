@@ -14,7 +14,7 @@ from lossform.reductions.dense import require_columns
 from lossform.result import Source
 from lossform.terms.declaration import Declaration, Terms
 from lossform.terms.losses import Loss, ResponseLoss
-from lossform.terms.responses import GivenResponses, for_partitions, working_responses
+from lossform.terms.responses import GivenResponses, for_partitions, present_responses, working_responses
 from lossform.terms.symbols import Symbols
 
 
@@ -69,7 +69,7 @@ class Problem:
             rows = given.with_responses(partial(working_responses, terms.loss))
         else:
             y = given.y.astype(float, copy=False)
-            loss = GivenResponses.at(terms.loss, y)
+            loss = GivenResponses.at(terms.loss, present_responses(given))
             rows = replace(given, y=loss.z)
             if (declared.trees or declared.bounds) and (y != loss.z).any():
                 declared = declared.without_bounds(given.w).with_residuals_moved(y - loss.z)

@@ -19,6 +19,7 @@ from lossform.errors import InputError, NotConverged
 from lossform.families.reweighting import (
     Descended,
     Descent,
+    NoWeights,
     linear_steps,
     reweighted_fit,
     suits_linear_steps,
@@ -55,7 +56,18 @@ def fit_nonconvex(problem: Problem, options: Options, theta: Array | None) -> Fi
             start = robust_start(problem, options, loss.needs_scale)
             source = source and source._replace(start=start if loss.needs_scale else None)
             theta, loss = start.theta if theta is None else theta, loss.at_scale(NORMAL_MAD * start.scale)
-        return replace(as_stationary(descend(problem, loss, theta, options), loss, options), source=source)
+        try:
+            found = descend(problem, loss, theta, options)
+        except NoWeights:
+            if not (problem.declared.costs or problem.declared.rules):
+                raise
+            # They pulled the fit away from every row. The median fit under them passes through some.
+            found = descend(problem, loss, _median_fit(problem, options), options)
+        return replace(as_stationary(found, loss, options), source=source)
+
+
+def _median_fit(problem: Problem, options: Options) -> Array:
+    return engine.fit(problem.with_terms(problem.terms._replace(loss=L1())), options).theta
 
 
 def descend(problem: Problem, loss: Loss, theta: Array, options: Options) -> Descended:
@@ -130,8 +142,8 @@ def robust_start(problem: Problem, options: Options, needs_scale: bool) -> SEsti
         return s_estimate(search, np.inf if needs_scale else START_ROWS)
     if needs_scale and rows.p + 1 >= size:
         raise InputError(f"{rows.p} columns fit any {size} rows exactly, so there is no scale to set c by. Give c.")
-    median = engine.fit(problem.with_terms(problem.terms._replace(loss=L1())), options)
-    return SEstimate(median.theta, scale_of_fit(rows, median.theta), 0.0)
+    theta = _median_fit(problem, options)
+    return SEstimate(theta, scale_of_fit(rows, theta), 0.0)
 
 
 def _constraints(tree: Any) -> list[Any]:

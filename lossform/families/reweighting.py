@@ -31,6 +31,10 @@ MOST_COLUMNS = 300  # for steps by linear algebra alone
 ConvexFit = Callable[[Rows, Array], Fit]  # to rows with new weights, from a θ
 
 
+class NoWeights(InputError):
+    """The loss gives no row a usable weight at this point."""
+
+
 class Point(NamedTuple):
     theta: Array
     loss: float
@@ -112,7 +116,7 @@ def with_weights_at(rows: Rows, scheme: Reweighting, theta: Array) -> Rows:
     weighted = rows.reweighted(partial(_weights, scheme, theta))
     if not 0 < weighted.weight < np.inf:
         cause = "is flat at every residual" if weighted.weight == 0 else "overflows at some residuals"
-        raise InputError(f"The loss {cause} of the start. Give it a wider scale, or give a start nearer to the data.")
+        raise NoWeights(f"The loss {cause} of the start. Give it a wider scale, or give a start nearer to the data.")
     return weighted
 
 

@@ -1,5 +1,6 @@
 """Pictures of one fit: its curve, its residuals and its outliers."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,19 +29,27 @@ MOST_POINTS = 5000  # of inliers and of outliers; more are thinned evenly
 
 
 def fit(
-    fits: Any, X: Any = None, y: Any = None, column: Any = None, ax: Axes | None = None, *, data: Any = None
+    fits: Any,
+    X: Any = None,
+    y: Any = None,
+    column: Any = None,
+    ax: Axes | None = None,
+    *,
+    data: Any = None,
+    at: Mapping[str, Any] = {},
 ) -> Axes:
     """The data against one column, by default the first, with the curve of each fit in a list, dict or table.
 
     Fits from a formula take its table, and are drawn against a raw variable. `Intervals` are drawn with their band.
     The first fit's outliers are marked. With several columns, the points are moved by that fit to where they
     would be with the others at their medians, or at their commonest levels, and the curves are drawn there.
+    Under a formula, `at` gives other values for some of those.
     """
     ax, named = axes(ax), _named(fits)
     first = _fit_of(named[len(named) // 2 if isinstance(fits, Fits) else 0][1])
     design = design_of(_flagging(first).names)
     table = next((given for given in (data, y, X) if not isinstance(given, str | None)), None)
-    cut = _along_column(first, X, y, column) if design is None else _along_variable(first, design, table, column)
+    cut = _along_column(first, X, y, column) if design is None else _along_variable(first, design, table, column, at)
     flagged = _outliers(first, cut.y - _flagging(first).predict(cut.rows))
     shown = first.predict(cut.moved) + cut.y - first.predict(cut.rows)
     _scatter(ax, cut.x, shown, np.zeros(len(shown), dtype=bool) if isinstance(fits, Fits) else flagged)
@@ -95,7 +104,7 @@ def _along_column(fit: Fit, X: Any, y: Any, column: Any) -> Cut:
     return Cut(X, moved, grid, X[:, j], along, read_vector(y, "y", len(X)), column_labels(fit.names, p)[j], y_label)
 
 
-def _along_variable(fit: Fit, design: Design, table: Any, column: Any) -> Cut:
+def _along_variable(fit: Fit, design: Design, table: Any, column: Any, at: Mapping[str, Any]) -> Cut:
     name = next(iter(design.variables), None) if column is None else str(column)
     if name not in design.variables:
         raise InputError(f"The formula has no variable {name!r}. Use one of {design.variables}.")
@@ -107,6 +116,7 @@ def _along_variable(fit: Fit, design: Design, table: Any, column: Any) -> Cut:
         else rows[other].mode()[0]
         for other in rows
     }
+    typical |= at
     values, ticks = rows[name], sorted(design.levels.get(name, ()), key=str)
     if ticks:
         x = np.array([ticks.index(value) for value in values]) + np.random.default_rng(0).uniform(-0.2, 0.2, len(y))
@@ -115,7 +125,8 @@ def _along_variable(fit: Fit, design: Design, table: Any, column: Any) -> Cut:
         x = values.to_numpy(dtype=float)
         along = np.linspace(x.min(), x.max(), GRID)
         grid = typical | {name: along}
-    y_label = design.formula.partition("~")[0].strip() + (", adjusted" if len(typical) > 1 else "")
+    held = ", ".join(f"{other} = {short_label(value)}" for other, value in typical.items() if other != name)
+    y_label = design.formula.partition("~")[0].strip() + (held and "\n" + textwrap.shorten(f"at {held}", 50))
     return Cut(rows, typical | {name: values}, grid, x, along, y, name, y_label, ticks)
 
 

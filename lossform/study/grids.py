@@ -11,14 +11,15 @@ import numpy as np
 from lossform.data.arrays import Array
 from lossform.data.numbers import require_count, require_flag
 from lossform.data.rows import Rows
-from lossform.data.survey import PILOT_ROWS
+from lossform.data.survey import PILOT_ROWS, centre
 from lossform.engine.problem import Problem
 from lossform.errors import InputError
 from lossform.families import single
 from lossform.model import Model, read_options, require_model
 from lossform.result import Fit
 from lossform.solvers.interface import Options
-from lossform.terms.losses import ResponseLoss
+from lossform.terms.declaration import Terms
+from lossform.terms.nonconvex import slopes_of
 from lossform.terms.penalties import Penalty, Ridge, Scalable
 from lossform.terms.trees import scalar, value_at
 
@@ -86,12 +87,10 @@ def _grid(model: Model, rows: Rows, steps: int, options: Options) -> Array:
     def size(fit: Fit) -> float:
         return sum(k * scalar(value_at(cp.sum(term(problem.m)), {problem.m.coef.id: fit.coef})) for k, term in norms)
 
-    sample = rows.draw(PILOT_ROWS).whole
-    r = sample.y - (np.median(sample.y) if model.intercept else 0.0)
-    slope = _mean_slope(problem, r)
+    slope, curvature = _slope_and_curvature(problem)
     if not norms:
-        curvature = slope / (np.abs(r).mean() or 1.0) * rows.weight / k
-        return curvature * np.geomspace(RIDGE_RANGE[0] * sizes.max() ** 2, RIDGE_RANGE[1] * sizes.min() ** 2, steps)
+        ends = RIDGE_RANGE[0] * sizes.max() ** 2, RIDGE_RANGE[1] * sizes.min() ** 2
+        return curvature * rows.weight / k * np.geomspace(*ends, steps)
 
     alpha = rows.p * slope * rows.weight * sizes.max() / k  # about a bound on any sum of gradients
     strongest = fit_at(alpha)
@@ -104,10 +103,23 @@ def _grid(model: Model, rows: Rows, steps: int, options: Options) -> Array:
     return top * np.geomspace(1, TALL_RANGE if rows.n > rows.p else WIDE_RANGE, steps)
 
 
-def _mean_slope(problem: Problem, r: Array) -> float:
-    loss = problem.terms.loss.at_scale(np.median(np.abs(r)) or 1.0)
-    form = None if isinstance(loss, ResponseLoss) else loss.structure(problem.m.n)
-    return float(np.abs(form.slopes(r) if form and form.is_sum else r).mean()) or 1.0
+def _slope_and_curvature(problem: Problem) -> tuple[float, float]:
+    """Their means over the rows, around the fit of the intercept alone. A loss that couples rows counts as squares."""
+    rows, loss = problem.given or problem.rows, problem.terms.loss
+    rows = rows.draw(PILOT_ROWS) if rows.lazy else rows
+    rows = replace(rows, X=np.empty((rows.n, 0)), names=None)
+    alone = Problem.of(Terms(loss, None, (), True), rows)
+    spread = centre(alone.rows, True).levels.spread
+    if loss.is_convex:
+        fit = single.fit(alone)
+        declared, level = replace(alone.declared, loss=fit.loss) if loss.needs_scale else alone.declared, fit.intercept
+        form = declared.rowwise.as_curve() if declared.rowwise else declared.row_loss
+    else:
+        form, level = slopes_of(loss.at_scale(spread), spread), np.median(rows.y)
+    slopes, r = form.slopes if form and form.is_sum else np.positive, alone.rows.whole.y - level
+    sizes = np.nan_to_num(np.abs([slopes(r), (slopes(r + spread / 2) - slopes(r - spread / 2)) / spread]))
+    slope, curvature = np.average(sizes, axis=1, weights=rows.whole.weights)
+    return slope or 1.0, curvature or (slope or 1.0) / spread
 
 
 def _largest_gradient(problem: Problem, fit: Fit, units: Array) -> float:

@@ -23,8 +23,10 @@ from lossform.study.paths import Fits
 from lossform.terms.declaration import Terms
 from lossform.terms.losses import ResponseLoss, WithForm, added
 from lossform.terms.reading import loss_parts
+from lossform.terms.symbols import Symbols
 from lossform.terms.trees import reapplied
 
+MOST_NOTES = 10
 STATUSES = {InputError: "refused", Infeasible: "infeasible", Unbounded: "unbounded", NotConverged: "not_converged"}
 
 
@@ -81,9 +83,16 @@ def by_group(
         raise failures[0]
     status = [fit.status if fit else STATUSES[type(failures[i])] for i, fit in enumerate(fits)]
     reasons = {"reason": [str(failures.get(i, "")) for i in range(len(labels))]} if failures else {}
+    notes = [
+        f"In group {label}, the data does not determine {', '.join(map(str, fit.unidentified))}."
+        for label, fit in zip(labels, fits, strict=True)
+        if fit and fit.unidentified
+    ]
+    notes[MOST_NOTES:] = [f"The same holds for {len(notes) - MOST_NOTES} more groups."] if notes[MOST_NOTES:] else []
     return GroupFits(
         {"group": labels},
         fits,
+        notes,
         extra={"rows": sizes, "status": status},
         names=column_labels(rows.names, rows.p),
         after=reasons,
@@ -97,7 +106,7 @@ def _for_any_size(terms: Terms, rows: Rows) -> Problem | None:
         return None
     problem = Problem.of(terms, rows)
     declared, r = problem.declared, cp.Variable(rows.n + 1)
-    if declared.coupling_term() or declared.bounds:
+    if _reads_rows(terms, problem.m) or declared.coupling_term():
         return None
     if declared.loss.is_built_in:
         return problem
@@ -115,6 +124,15 @@ def _for_any_size(terms: Terms, rows: Rows) -> Problem | None:
     by_row = added([k * part for k, _, part in loss_parts(declared.loss.declared(r), r)])
     loss = WithForm(declared.loss, form, lambda tags, residuals: reapplied(by_row, r, residuals))
     return problem.with_declaration(replace(declared, loss=loss))
+
+
+def _reads_rows(terms: Terms, m: Symbols) -> bool:
+    """Whether a penalty or a constraint asks for `m.residuals`, if only for their number."""
+    fresh = replace(m)
+    for _, function in (*terms.penalties, *terms.constraints):
+        if not getattr(function, "is_built_in", False):
+            function(fresh)
+    return "residuals" in vars(fresh)
 
 
 def _fit_alone(terms: Terms, shared: Problem | None, rows: Rows, index: Array, how: dict[str, Any]) -> Fit:

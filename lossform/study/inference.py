@@ -92,6 +92,8 @@ def intervals(
         weights: Sampling or precision weights. Their scale does not change the size of the sample.
         counts: True makes the weights repeat counts, whose sum is the size of the sample.
     """
+    if isinstance(model, str):
+        raise InputError("intervals takes a Model or a fit first, as in lf.intervals(lf.Model(), formula, table).")
     if method not in ("auto", "sandwich", "bootstrap"):
         raise InputError(f'method is {method!r}. Give "auto", "sandwich" or "bootstrap".')
     require_same_index({"X": X, "cluster": cluster})

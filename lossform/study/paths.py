@@ -112,7 +112,8 @@ def path(
 
 
 def _sweep(model: Model, rows: Rows, over: Any, how: Mapping[str, Any]) -> Fits:
-    if not (isinstance(over, Mapping) and over and all(isinstance(key, cp.Parameter) for key in over)):
+    is_dict = isinstance(over, Mapping) and over
+    if not (is_dict and all(isinstance(key, cp.Parameter) and np.iterable(values) for key, values in over.items())):
         raise InputError("over must map a cp.Parameter of the model to its values, as in over={radius: [1, 2, 3]}.")
     columns, before = [list(values) for values in over.values()], [parameter.value for parameter in over]
     if len({len(values) for values in columns}) > 1 or not columns[0]:

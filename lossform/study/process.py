@@ -1,7 +1,7 @@
 """Intervals for several quantiles, and the test that their slopes are equal."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ from lossform.data.arrays import Array, require_memory
 from lossform.errors import InputError
 from lossform.study.sample import Sample
 from lossform.study.spread import Wald, wald
-from lossform.study.summary import Intervals, WithPValues, combinations, independent_rows
+from lossform.study.summary import Intervals, WithPValues, combinations, independent_rows, tested
 from lossform.table import columns_of
 
 
@@ -19,7 +19,7 @@ class QuantileIntervals(WithPValues):
     """The summaries of all τ in one table. They are about each τ's own fit, whether or not that crosses another.
 
     Attributes:
-        by_tau: The `Intervals` of each τ, in rising order.
+        by_tau: A dict from each τ to its `Intervals`.
     """
 
     def __init__(self, by_tau: dict[float, Intervals], roots: Callable[[], list[Array]]) -> None:
@@ -50,12 +50,16 @@ class QuantileIntervals(WithPValues):
         root = np.hstack([(higher - lower) @ R.T for lower, higher in pairwise(self._roots())])
         found = summaries[0]._found
         count = independent_rows(R) * (len(summaries) - 1)
-        return wald(
-            differences,
-            root,
-            found.clusters - 1 if found.clusters else max(found.size * len(summaries) - count, 1),
-            count,
-        )
+        freedom = found.clusters - 1 if found.clusters else max(found.size * len(summaries) - count, 1)
+        return wald(f"that these are the same at every tau: {tested(R, fit)}", differences, root, freedom, count)
+
+    def band(self, X: Any) -> Array:
+        """The interval for each quantile at each row of X: rows × τ × 2."""
+        return np.stack([summary.band(X) for summary in self.by_tau.values()], axis=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The roots themselves, in place of a function that holds the data."""
+        return {**vars(self), "_roots": partial(list, self._roots())}
 
 
 def joint_roots(taus: list[float], breads: list[Array], sample: Sample) -> list[Array]:

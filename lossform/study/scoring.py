@@ -16,7 +16,7 @@ from lossform.model import Model
 from lossform.terms.internals import set_unchecked
 from lossform.terms.losses import Loss, ResponseLoss
 from lossform.terms.nonconvex import slopes_of
-from lossform.terms.responses import GivenResponses
+from lossform.terms.responses import GivenResponses, present_responses
 from lossform.terms.row_loss import RowLoss
 from lossform.terms.trees import scalar
 
@@ -45,7 +45,7 @@ def choose_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
     losses, y = [model.terms.loss for model in models], rows.whole.y
     spread = float(np.median(np.abs(y - np.median(y)))) or 1.0
     distinct = {id(loss): loss for loss in losses}.values()
-    forms = [_form(loss, y, spread) for loss in distinct]
+    forms = [_form(loss, rows, spread) for loss in distinct]
     knots = [abs(point) for form in forms for point in form.breaks if point]
     sizes = np.concatenate([spread * PROBE_SIZES, np.outer(knots, [0.9, 1.1]).ravel()])
     if any(form.by_tags for form in forms):  # each row is compared at a few of them
@@ -62,15 +62,15 @@ def choose_score(given: Any, models: Sequence[Model], rows: Rows) -> Score:
     raise _different_targets(losses)
 
 
-def _form(loss: Loss, y: Array, spread: float) -> RowLoss:
+def _form(loss: Loss, rows: Rows, spread: float) -> RowLoss:
     """Of y − prediction. One that differs from row to row takes the residuals of all rows."""
     loss = loss.at_scale(spread)
     if not loss.is_convex:
         return slopes_of(loss, spread)
-    loss = GivenResponses.at(loss, y, y) if isinstance(loss, ResponseLoss) else loss
-    if (form := loss.structure(len(y))) is not None:
+    loss = GivenResponses.at(loss, present_responses(rows), rows.whole.y) if isinstance(loss, ResponseLoss) else loss
+    if (form := loss.structure(rows.n)) is not None:
         return form
-    rowwise = loss.rowwise(len(y))
+    rowwise = loss.rowwise(rows.n)
     assert rowwise is not None
     return replace(rowwise.as_curve(), by_tags=lambda tags: rowwise.as_curve())
 

@@ -82,25 +82,30 @@ class Wald(NamedTuple):
         f: That over their number, which `p` refers to an F distribution.
         df: Its two degrees of freedom.
         p: The p-value.
+        subject: What was tested, in words.
     """
 
     statistic: float
     f: float
     df: tuple[int, float]
     p: float
+    subject: str
 
     def __repr__(self) -> str:
         p = f"<{LEAST_P:g}" if self.p < LEAST_P else f"{self.p:.2g}"
         return (
-            f"Wald test: statistic {self.statistic:.4g}; F {self.f:.4g} on {self.df[0]} and {self.df[1]:.4g} df; p {p}"
+            f"Wald test {self.subject}\n"
+            f"statistic {self.statistic:.4g}; F {self.f:.4g} on {self.df[0]} and {self.df[1]:.4g} df; p {p}"
         )
 
 
-def wald(distances: Array, root: Array, freedom: float, count: int) -> Wald:
+def wald(subject: str, distances: Array, root: Array, freedom: float, count: int) -> Wald:
     """Their covariance is rootᵀ·root, and `count` of them are independent."""
     se = np.linalg.norm(root, axis=0)
     _, values, directions = np.linalg.svd(root[:, se > 0] / se[se > 0], full_matrices=False)
     if np.count_nonzero(values > np.sqrt(EPS)) < count:
         raise InputError(f"There are too few clusters or draws to test {count} combinations at once. Test fewer.")
     statistic = float(np.sum((directions[:count] @ (distances[se > 0] / se[se > 0]) / values[:count]) ** 2))
-    return Wald(statistic, statistic / count, (count, float(freedom)), float(fdtrc(count, freedom, statistic / count)))
+    return Wald(
+        statistic, statistic / count, (count, float(freedom)), float(fdtrc(count, freedom, statistic / count)), subject
+    )

@@ -1,5 +1,6 @@
 """A regression summary: intervals, tests, and bands for new rows."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -33,7 +34,9 @@ FEW_ROWS = "it rests on one or two rows. Merge rare levels, or collect more such
 FEW_CLUSTERS = "it rests on one or two clusters. That is usual for a cluster's own effect; otherwise use more clusters"
 UNIDENTIFIED = "not identified by the data. Drop one of the columns that repeat each other"
 NO_SPREAD = "fixed by the model, or by tied or exactly fitted data. For tied data, use a smooth loss such as Huber()"
-ABSORBED = "among hundreds of fixed effects, these levels were taken out. To compare a few of them, fit those alone"
+ABSORBED = (
+    "among hundreds of fixed effects, these are not shown, and bands are NaN. To compare a few levels, fit those alone"
+)
 
 
 class Findings(NamedTuple):
@@ -90,6 +93,10 @@ class Intervals(WithPValues):
         super().__init__(
             columns, f"{title}: {100 * level:g}% intervals, method: {found.method}", [self._totals(), *notes]
         )
+
+    def _printed_rows(self) -> Sequence[int]:
+        absorbed = self._found.barred.get(ABSORBED)
+        return range(len(self)) if absorbed is None else np.flatnonzero(absorbed.sum(axis=1) == 0).tolist()
 
     def _totals(self) -> str:
         parts = [rows_used(round(self._found.size), self.fit.dropped)]
@@ -159,7 +166,10 @@ class Intervals(WithPValues):
             raise InputError(f"value has {len(values)} numbers for {len(R)} combinations. Give one, or one for each.")
         if self._is_barred(R).any() or not (spread.root @ R.T).any(axis=0).all():
             raise InputError(f"This test involves a term that has no interval. {' '.join(self.notes[1:])}")
-        return wald(R @ spread.theta - values, spread.root @ R.T, spread.freedom_of(R).min(), independent_rows(R))
+        count, found = independent_rows(R), self._found
+        freedom = found.clusters - 1 if found.clusters else max(found.size - np.count_nonzero(~self._bad), 1)
+        freedom = spread.freedom_of(R).min() if count == 1 else freedom  # Satterthwaite's would depend on the basis
+        return wald(f"of {tested(R, self.fit)}", R @ spread.theta - values, spread.root @ R.T, freedom, count)
 
 
 def combinations(terms: Any, fit: Fit) -> Array:
@@ -176,6 +186,10 @@ def combinations(terms: Any, fit: Fit) -> Array:
             f"There is nothing to test. Give terms, or a matrix with {p} or {p + 1} columns and no row of zeros."
         )
     return R
+
+
+def tested(R: Array, fit: Fit) -> str:
+    return _listed(np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)[R.any(axis=0)])
 
 
 def independent_rows(R: Array) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 
 from lossform.calls import takes_formula
 from lossform.data.arrays import Array
-from lossform.data.inputs import require_same_index
+from lossform.data.inputs import read_labels, require_same_index
 from lossform.data.lazy import read_in_memory
-from lossform.data.numbers import read_seed, require_count, require_flag
+from lossform.data.numbers import as_numbers, read_seed, require_count, require_flag
 from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
@@ -38,14 +38,14 @@ class Tuning(Table):
     ) -> None:
         (labels, models), columns = candidates, error_columns(errors)
         self.errors, self.best = errors, int(columns["error"].argmin())
-        strength = next((np.array(values) for name, values in labels.items() if name.endswith(".alpha")), None)
+        strength = np.array(list(map(_strength, models)))
         close = np.flatnonzero(
             columns["error"] <= columns["error"][self.best] + np.nan_to_num(columns["error_se"][self.best])
         )
-        self.one_se = int(close[0 if strength is None else strength[close].argmax()])
+        self.one_se = int(close[strength[close].argmax()])
         self.model = models[self.one_se if takes_one_se else self.best]
         self.fit = fit(self.model)
-        marks = {self.one_se: "1 se", self.best: "*"} if strength is not None or takes_one_se else {self.best: "*"}
+        marks = {self.one_se: "1 se", self.best: "*"} if np.ptp(strength) or takes_one_se else {self.best: "*"}
         notes = [score.note, *_edge_notes(labels, self.best)]
         super().__init__({**labels, **columns, "best": [marks.get(i, "") for i in range(len(errors))]}, notes=notes)
 
@@ -53,6 +53,12 @@ class Tuning(Table):
         self.fit = self.fit.aligned(kept)
         self.notes += (rows_used(int(kept.sum()), self.fit.dropped),)
         return self
+
+
+def _strength(model: Model) -> float:
+    """The sum of its penalties' multiples and α."""
+    alphas = ((k, getattr(term, "alpha", 1.0)) for k, term in model.terms.penalties)
+    return sum(k * float(as_numbers(alpha, "alpha").sum()) for k, alpha in alphas)
 
 
 def _edge_notes(labels: Mapping[str, list[Any]], best: int) -> Iterator[str]:
@@ -84,7 +90,7 @@ def tune(
     Args:
         models: As for `path`: a list, a dict, or one model whose penalty has no alpha.
         folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
-        groups: Passed to the splitter.
+        groups: One label a row. Each group stays in one fold; a splitter is given them.
         score: The error, from held-out residuals and their weights; lower is better. By default, the loss
             that the models share; if they differ in a symmetric loss, the mean of |r| without its largest fifth.
         one_se: Choose the strongest penalty within one standard error of the best.
@@ -147,7 +153,10 @@ def read_folds(folds: Any, rows: Rows, groups: Any, seed: int) -> list[tuple[Arr
     if hasattr(folds, "split") and not isinstance(folds, str):
         folds = folds.split(rows.X, rows.y, groups)
     elif groups is not None:
-        raise InputError("groups needs a splitter that uses them. Pass folds=GroupKFold(5), from scikit-learn.")
+        labels, member = read_labels(groups, rows.n, "groups")
+        count = require_count(folds, "With groups, folds", 2, len(labels))
+        fold = (read_seed(seed).permutation(len(labels)) % count)[member]
+        folds = ((fold != j, fold == j) for j in range(count))
     elif np.isscalar(folds) or folds is None:
         count, fold = require_count(folds, "folds", 2, present.sum()), np.full(rows.n, -1)
         fold[present] = read_seed(seed).permutation(present.sum()) % count

@@ -91,7 +91,7 @@ class Declaration:
     @cached_property
     def row_loss(self) -> RowLoss | None:
         """None if the loss must go to CVXPY whole. A loss with an open scale starts as least squares."""
-        return self.loss.at_scale(float("inf")).structure(self.m.n)
+        return self.loss.at_scale(float("inf")).structure(self.m.n) if self.loss.is_convex else None
 
     @cached_property
     def bounds(self) -> tuple[ResidualBound, ...]:

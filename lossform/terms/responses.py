@@ -11,11 +11,12 @@ import cvxpy as cp
 import numpy as np
 
 from lossform.data.arrays import Array, dense
-from lossform.data.rows import require_finite
+from lossform.data.rows import Rows, require_finite
 from lossform.errors import InputError
+from lossform.terms.internals import kind_of
 from lossform.terms.losses import Loss, OfResponses, WithForm, added
 from lossform.terms.row_loss import RowLoss
-from lossform.terms.trees import declare, substitute
+from lossform.terms.trees import declare, nodes, substitute
 from lossform.terms.varying import first_bend, read_varying
 
 SAME = 1e-12  # the rounding of one row's loss
@@ -32,7 +33,8 @@ def of_predictions(loss: Loss, y: Array, f: Any) -> cp.Expression:
                 value = declare(partial(term.function, y), f, f"The loss {term!r}")
             else:
                 value = term.declared(y - f)
-        if not all(np.isfinite(dense(leaf.value)).all() for leaf in value.constants()):
+        divisors = (node.args[1].value for node in nodes(value) if kind_of(node) == "DivExpression")
+        if not (all(np.isfinite(dense(leaf.value)).all() for leaf in value.constants()) and all(map(np.all, divisors))):
             raise InputError(f"The loss {term!r} is infinite for some y, as 1/y and log(y) are at 0. Drop those rows.")
         values.append(value if k == 1 else k * value)
     return added(values)
@@ -67,6 +69,13 @@ class GivenResponses(Loss):
 
     def structure(self, n: int) -> None:
         return None
+
+
+def present_responses(rows: Rows) -> Array:
+    """y, with that of some other row in each row of weight 0. The loss need not be defined for an absent row."""
+    y = rows.y.astype(float, copy=False)
+    require_finite(y, "y")
+    return y if rows.w is None else np.where(rows.w > 0, y, y[rows.w.argmax()])
 
 
 def working_responses(loss: Loss, y: Array) -> Array:
