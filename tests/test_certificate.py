@@ -80,7 +80,7 @@ def test_a_bug_in_the_row_reduction_is_caught(loss, monkeypatch):
     fold = iterate.fold
     monkeypatch.setattr(iterate, "fold", lambda rows, plan: fold(replace(rows, y=rows.y + 1e-3), plan))
     with pytest.raises(lf.NotConverged):
-        lf.fit(*make_data(8000), loss)
+        lf.fit(*make_data(20_000), loss)
 
 
 @pytest.mark.parametrize("loss", [lf.L2(), lf.Huber(1.0)], ids=repr)
@@ -88,7 +88,7 @@ def test_a_bug_in_the_gradient_is_caught(loss, monkeypatch):
     mean_moment = ScaledProblem.mean_moment
     monkeypatch.setattr(ScaledProblem, "mean_moment", lambda problem, moment: mean_moment(problem, moment) + 1e-4)
     with pytest.raises(lf.NotConverged):
-        lf.fit(*make_data(8000), loss)
+        lf.fit(*make_data(20_000), loss)
 
 
 @pytest.mark.parametrize("penalty", [lf.Lasso(10.0), lf.TotalVariation(10.0)], ids=repr)

@@ -51,7 +51,7 @@ def test_tune_scores_all_candidates_alike_with_rescaled_penalties():
             assert found.errors[i, j] == pytest.approx(np.sort(np.abs(y[test] - fit.predict(X[test])))[:20].mean())
     assert found.model is models[1] and found.fit.objective == pytest.approx(models[1].fit(X, y).objective)
     assert lf.tune(models, X, y, GroupKFold(3), groups=np.arange(100) // 10, weights=np.arange(100) % 3).best == 1
-    for bad in ({"folds": 1}, {"folds": 101}, {"groups": y}):
+    for bad in ({"folds": 1}, {"folds": 101}, {"groups": y > 0}):
         with pytest.raises(lf.InputError):
             lf.tune(models, X, y, **bad)
 
