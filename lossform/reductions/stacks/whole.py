@@ -103,9 +103,21 @@ def solve_whole(stack: Stack, groups: Groups, follows_median: bool, options: Opt
         users = theta.copy()
         users[:, 0] += groups.origin[:, 0] - np.vecdot(groups.origin[:, 1:], theta[:, 1:])
         gap, violation = verdicts.gap, verdicts.violation
-        yield Solved(numbers, users, r, objective, gap, violation, duals, typical[:, 0], guess.steps, y.shape[1]).only(
-            passed
-        )
+        is_folded = options.reduce and not (
+            stack.loss.has_kinks or np.any(stack.loss.maximum)
+        )  # into the Hessian, by Newton's method
+        yield Solved(
+            numbers,
+            users,
+            r,
+            objective,
+            gap,
+            violation,
+            duals,
+            typical[:, 0],
+            guess.steps,
+            0 if is_folded else y.shape[1],
+        ).only(passed)
         again = np.flatnonzero(~passed & np.isfinite(objective))
         if follows_median or not len(again) or options.expired:
             return
