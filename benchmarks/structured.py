@@ -23,7 +23,7 @@ def case(name, data, **terms):
     def ours(X, y):
         return lf.fit(X, y, **terms).objective
 
-    return Case(name, data, ours, {"CVXPY": partial(by_hand, terms)}, lambda X, y, value: value, 1e-5)
+    return Case(name, data, ours, {"CVXPY": partial(by_hand, terms)}, lambda X, y, value: value)
 
 
 def signal(n):
