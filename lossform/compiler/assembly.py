@@ -11,7 +11,7 @@ from lossform.compiler.affine import Affine, spread_over
 from lossform.compiler.atoms import Norms, Reader, Rows
 from lossform.compiler.powers import as_ball
 from lossform.compiler.smooth import Smooth
-from lossform.data.arrays import EPS, Array, Matrix, dense, scale_rows
+from lossform.data.arrays import EPS, Array, Entries, Matrix, dense, nonzeros, scale_rows
 from lossform.data.rows import Block
 from lossform.terms.internals import Equality, Inequality
 from lossform.terms.jets import Unreadable, formula
@@ -25,12 +25,13 @@ WELL_CONDITIONED = EPS ** (1 / 3)  # of a Gram matrix's diagonal: with smaller p
 class DualReader(NamedTuple):
     """One part of a constraint's dual is rate·(u·E)."""
 
-    E: Matrix
+    E: Entries
     rate: Array
     is_inequality: bool
 
     def read(self, u: Array) -> Any:
-        dual = (u @ self.E).reshape(self.rate.shape, order="F")
+        rows, columns, values = self.E
+        dual = np.bincount(columns, u[rows] * values, self.rate.size).reshape(self.rate.shape, order="F")
         dual = dual * np.where(dual == 0, 1.0, self.rate)  # the rate can be infinite
         return (np.abs(dual) if self.is_inequality else dual)[()]  # one that holds as an equation has either sign
 
@@ -106,19 +107,18 @@ class _Block(NamedTuple):
     marked: Affine | None  # for the first rows
 
 
-def _marker_columns(blocks: list[_Block], key: Hashable, given: Any) -> Matrix:
+def _marker_columns(blocks: list[_Block], key: Hashable, given: Any) -> Entries:
     """In the Fortran order that `DualReader` expects."""
     rows, columns, entries, first = [np.empty(0, np.intp)], [np.empty(0, np.intp)], [np.empty(0)], 0
     for program, marked in blocks:
         if marked is not None and key in marked.blocks:
-            row, column = marked.blocks[key].nonzero()
+            row, column, values = nonzeros(marked.blocks[key])
             rows.append(first + row)
             columns.append(column)
-            entries.append(marked.blocks[key][row, column])
+            entries.append(values)
         first += len(program.b)
     place = np.arange(given.size).reshape(given.shape, order="F").ravel()
-    index = np.concatenate(rows), place[np.concatenate(columns)]
-    return sparse.coo_array((np.concatenate(entries), index), shape=(first, given.size))
+    return np.concatenate(rows), place[np.concatenate(columns)], np.concatenate(entries)
 
 
 class _Layout:

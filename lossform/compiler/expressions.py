@@ -10,7 +10,7 @@ from scipy import sparse
 from lossform.compiler.assembly import Assembled, DualReader, Setting, read_terms
 from lossform.compiler.powers import Rescaler, around
 from lossform.compiler.smooth import Smooth
-from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, require_memory
+from lossform.data.arrays import EPS, TINY, Array, Matrix, dense, nonzeros, require_memory
 from lossform.errors import InputError
 from lossform.overlap import filtered_warnings
 from lossform.terms.internals import ConeData, Equality, Inequality, NonPos, Pnorm, Zero, cone_data, set_unchecked
@@ -232,7 +232,7 @@ def _canonicalised(
     first, A = found.first_column, sparse.csc_array(found.data["A"])
     columns = np.r_[first : first + kept, :first, first + x.size : A.shape[1]]
     readers = [
-        [DualReader(A[:, first + at.start : first + at.stop], rate, signed) for at, rate, signed in marker]
+        [DualReader(nonzeros(A[:, first + at.start : first + at.stop]), rate, signed) for at, rate, signed in marker]
         for marker in markers
     ]
     program = _program(found.data, A, columns, setting.is_dense and len(columns) - setting.m.p <= DENSE_COLUMNS)

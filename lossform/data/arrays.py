@@ -10,6 +10,7 @@ from lossform.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any  # a 2-d NumPy array or a SciPy sparse array
+Entries: TypeAlias = tuple[Array, Array, Array]  # of a matrix: their rows, columns and values
 
 EPS = float(np.finfo(float).eps)
 TINY = 1e-300  # added to a divisor that may be 0
@@ -42,8 +43,8 @@ def row_max(A: Matrix) -> Array:
     return largest
 
 
-def nonzeros(A: Matrix) -> tuple[Array, Array, Array]:
-    """The row, column and value of each entry that is not 0, row by row."""
+def nonzeros(A: Matrix) -> Entries:
+    """Row by row."""
     if isinstance(A, np.ndarray):
         row, column = A.nonzero()
         return row, column, A[row, column]

@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 NARROW = 400  # columns
+ONE_THREAD = 2000  # entries of X, below which BLAS uses no threads, and setting its limit would only wake them
 MOST_THREADS = 4  # beyond this, the interpreter lock is the limit
 
 _helpers: ContextVar[tuple[ThreadPoolExecutor, int] | None] = ContextVar("helpers", default=None)  # and how many

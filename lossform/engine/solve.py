@@ -1,5 +1,6 @@
 """One fit, from start to end: to a certified `Fit`, or to an error that explains itself."""
 
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lossform.certificate.optimality import Certificate
-from lossform.data.threads import own_threads
+from lossform.data.threads import ONE_THREAD, own_threads
 from lossform.engine import route
 from lossform.engine.explain import explain_infeasible, explain_stall, explain_unbounded, explain_unsupported
 from lossform.engine.many import fit_small
@@ -73,7 +74,9 @@ def _status(candidate: Candidate, certificate: Certificate, options: Options) ->
 
 
 def _attempt(problem: Problem, options: Options, start: Start | None) -> tuple[Candidate, Certificate] | None:
-    with own_threads(min(problem.rows.p, problem.rows.n // 2)), np.errstate(all="ignore"):
+    n, p = problem.rows.n, problem.rows.p
+    threads = nullcontext() if n * p < ONE_THREAD else own_threads(min(p, n // 2))
+    with threads, np.errstate(all="ignore"):
         return first_certified(route.candidates(problem, options, start), options.tol)
 
 

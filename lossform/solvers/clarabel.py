@@ -7,7 +7,7 @@ import clarabel
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import nonzeros
+from lossform.data.arrays import Array, nonzeros, scale_rows
 from lossform.errors import InputError
 from lossform.solvers.external import dual_factor, seconds_allowed, waiting
 from lossform.solvers.interface import Answer, Request, Unsupported
@@ -33,7 +33,8 @@ def solve(request: Request) -> Answer:
     if len(request.program.integer):
         raise Unsupported("clarabel")
     started, factor, options = perf_counter(), dual_factor(request.program), request.options
-    problem, rows = _conic(request.program.in_units(1.0, 1 / factor))
+    signs = np.where(request.program.lo == 0, -1.0, 1.0)  # a row that is free of cost on one side is then free above
+    problem, rows = _conic(_mirrored(request.program.in_units(1.0, 1 / factor), signs))
     settings, seconds = clarabel.DefaultSettings(), seconds_allowed(options)
     is_instant = request.program.A.size < INSTANT  # then its iterations cost less than those of the polish
     aim = options.tol / (INSTANT_MARGIN if is_instant and options.solver == "auto" else MARGIN)
@@ -58,11 +59,18 @@ def solve(request: Request) -> Answer:
             raise InputError(f"clarabel refused solver_options ({error}). See its own list of options.") from error
         return Answer(None, request.u, "solver_error")
     status, z, u = STATUSES.get(str(raw.status), "solver_error"), np.array(raw.x), request.u.copy()
-    u[rows] = -np.array(raw.z[: len(rows)]) / factor
+    u[rows] = -signs[rows] * raw.z[: len(rows)] / factor
     has_point = status.startswith(("optimal", "user_limit")) and np.isfinite(z.sum() + u.sum())
     if not has_point:
         return Answer(None, request.u, status, raw.iterations, build_seconds=built)
     return Answer(z[: len(request.program.c)], u, status, raw.iterations, build_seconds=built)
+
+
+def _mirrored(program: Program, signs: Array) -> Program:
+    """The same program, with each residual and its dual times its sign."""
+    ends = signs * program.lo, signs * program.hi
+    A, b = scale_rows(program.A, signs), signs * program.b
+    return program._replace(A=A, b=b, lo=np.minimum(*ends), hi=np.maximum(*ends))
 
 
 def _conic(program: Program) -> tuple[tuple[Any, ...], Any]:

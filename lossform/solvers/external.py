@@ -13,6 +13,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
+from lossform.data.arrays import median_of
 from lossform.errors import InputError
 from lossform.overlap import filtered_warnings, muted
 from lossform.solvers.interface import Answer, Options, Request, Unsupported
@@ -64,7 +65,7 @@ def seconds_allowed(options: Options) -> float:
 def dual_factor(program: Program) -> float:
     """By which the objective is scaled up, so that u is about 1."""
     width = (program.hi - program.lo)[program.hi > program.lo]
-    return 1 / min(float(np.median(width)), 1.0) if len(width) else 1.0
+    return 1 / min(float(median_of(width)), 1.0) if len(width) else 1.0
 
 
 def solve(name: str, request: Request) -> Answer:
