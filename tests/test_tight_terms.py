@@ -81,6 +81,30 @@ def test_a_heavy_power_penalty_balances_the_gradient(p, unit):
     np.testing.assert_allclose(fit.coef, expected, atol=1e-6 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("p", [1.5, 3, 6])
+def test_a_power_resolves_coefficients_of_many_sizes(p, seed):
+    """The penalty's slopes at a chosen point are made the data's gradient there, so that point is the solution."""
+    rng = np.random.default_rng(seed)
+    units, columns = 10 ** rng.uniform(-4, 4, 5), rng.normal(size=(100, 5))
+    slopes = units * rng.normal(size=5)
+    coef = np.sign(slopes) * np.minimum(np.abs(slopes / p) ** (1 / (p - 1)), 1 / units)
+    slopes = p * np.sign(coef) * np.abs(coef) ** (p - 1)
+    residuals = np.linalg.lstsq(columns.T, slopes / units)[0]
+    given = columns * units
+    fit = lf.fit(given, given @ coef + residuals, lf.L2(), lambda m: cp.sum(cp.abs(m.coef) ** p), intercept=False)
+    np.testing.assert_allclose(fit.coef, coef, rtol=1e-5, atol=1e-6 * np.abs(coef).max())
+    np.testing.assert_allclose(fit.coef * units, coef * units, atol=1e-6)
+
+
+def test_a_budget_of_cubes_leaves_most_rows_folded():
+    X, y = make_data(20_000, 20)
+    fit = lf.fit(X, y, lf.L1(), constraints=lambda m: cp.sum(cp.abs(m.coef) ** 3) <= 5)
+    assert np.sum(np.abs(fit.coef) ** 3) == pytest.approx(5)
+    assert fit.effort.passes <= 16
+    assert fit.effort.kept_rows < 2000
+
+
 @pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
 def test_a_power_of_an_own_variable_is_scaled_too(unit):
     b = cp.Variable(3)

@@ -82,6 +82,19 @@ def read_terms(setting: Setting, cost: Any, constraints: list[Any], own: list[cp
     return Assembled(program, float(sum(b[0] for _, b in totals)), readers, tuple(smooth))
 
 
+def has_smooth_costs(costs: list[Any], constraints: list[Any]) -> bool:
+    """Whether `read_terms` can take these, and would leave some cost to Newton's method."""
+    reader = Reader(allow_curves=True)
+    try:
+        for cost in costs:
+            reader.add_cost(cost, np.ones(1))
+        for i, given in enumerate(constraints if reader.curves else ()):
+            _read_constraint(reader, given, ("marker", i))
+    except Unreadable:
+        return False
+    return bool(reader.curves)
+
+
 def _read_constraint(reader: Reader, given: Any, key: Hashable) -> Array:
     """Returns the rate of its dual."""
     if not isinstance(given, Inequality | Equality):

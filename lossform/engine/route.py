@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Iterator
 
+import cvxpy as cp
 from scipy import sparse
 
+from lossform.compiler.assembly import has_smooth_costs
 from lossform.data.survey import MAX_INFLATION, Survey, is_small
 from lossform.data.threads import own_threads
 from lossform.engine.problem import Problem
@@ -22,6 +24,7 @@ from lossform.terms.declaration import Declaration
 WIDE = 150  # columns, below which a fit to all of them costs less than a second fit to some
 MANY_COLUMNS = 2000  # above which one dense factorisation takes a good part of a second
 FEW_ENTRIES = 10_000  # of X, up to which a cone for each row takes under a second
+NEWTON_ENTRIES = 500_000  # of X, up to which Newton steps on all rows cost less than cones on a working set
 SPARSE_ROWS = 200  # for each column, above which sparse data gains more from folding its rows
 
 ROWS = "rows: most are folded into sums, and a working set is solved exactly"
@@ -49,11 +52,35 @@ def candidates(problem: Problem, options: Options, start: Start | None) -> Itera
             return _rows_then_direct(tagged, problem, options, start)
     if reason := _reason_for_one_program(problem):
         return _direct(problem, options, _begin(f"direct: one program of all rows, since {reason}"), start)
-    if not options.reduce or (is_small(rows) and not rows.lazy):
+    if options.is_native and _suits_newton(problem):
+        return _direct_then_whitened(problem, options, start)
+    return _whitened(problem, options, start)
+
+
+def _whitened(problem: Problem, options: Options, start: Start | None) -> Iterator[Candidate]:
+    if not options.reduce or (is_small(problem.rows) and not problem.rows.lazy):
         effort = _begin(f"direct: all rows at once, since {'they are few' if options.reduce else 'reduce=False'}")
     else:
         effort = _begin(ROWS)
-    return dense_candidates(declared, problem.survey, options, effort, start)
+    return dense_candidates(problem.declared, problem.survey, options, effort, start)
+
+
+def _suits_newton(problem: Problem) -> bool:
+    """Whether it has a smooth penalty, such as a power or an entropy, which the whitened route would put in cones."""
+    rows, trees = problem.rows, [tree for _, tree in problem.declared.trees]
+    constraints = [tree for tree in trees if isinstance(tree, cp.Constraint)]
+    costs = [tree for tree in trees if not (isinstance(tree, cp.Constraint) or tree.is_qpwa())]
+    if not costs or rows.lazy or rows.n != problem.m.n or rows.n * rows.p > NEWTON_ENTRIES:
+        return False
+    return has_smooth_costs(costs, constraints)
+
+
+def _direct_then_whitened(problem: Problem, options: Options, start: Start | None) -> Iterator[Candidate]:
+    effort = _begin("direct: one program of all rows, since a penalty is smooth")
+    with own_threads(0):
+        yield from direct_candidates(problem.declared, problem.survey, options, effort, start, is_dense=True)
+    if not options.expired:
+        yield from _whitened(problem, options, start)
 
 
 def _reason_for_one_program(problem: Problem) -> str | None:

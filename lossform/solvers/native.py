@@ -35,8 +35,8 @@ def solve(request: Request) -> Answer:
     start = Answer(np.zeros(len(program.c)), request.u, "optimal")
     if any(group.kind != "soc" for group in program.cones) or not len(request.u):
         return start
-    if program.cones and not request.is_cold:  # Newton's method alone also copes with cones that only touch
-        return start
+    if request.u[program.in_cone()].any() and not request.is_cold:
+        return start  # from the cones' last duals Newton's method is quick, and copes with cones that only touch
     kinks = np.count_nonzero(program.smoothing * np.minimum(program.hi - program.lo, 1.0) <= SHARP)
     bends = program.P.diagonal().any() or program.smoothing.any()
     if program.is_dense and not program.cones and bends and kinks <= FEW_KINKS * len(program.c):
