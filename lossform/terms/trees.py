@@ -23,6 +23,7 @@ from lossform.terms.internals import (
     PowerApprox,
     QuadForm,
     broadcast_to,
+    kind_of,
 )
 
 
@@ -70,22 +71,28 @@ def reapplied(node: Any, argument: Any, new: Any, index: Any = slice(None)) -> A
     return cp.Constant(np.full(stacked + new.shape, values.flat[0]) if values.ndim else values)
 
 
-def summands(node: Any, k: float = 1.0) -> list[tuple[float, Any]]:
-    """A scalar expression as Σ factor·node."""
-    kind, args = type(node).__name__, node.args
-    if node.is_constant():
-        return [(k, node)]
-    if kind == "AddExpression":
-        return [part for arg in args for part in summands(arg, k)]
-    if kind == "NegExpression":
-        return summands(args[0], -k)
-    if kind == "Sum" and not args[0].shape:
-        return summands(args[0], k)
-    if kind in ("multiply", "DivExpression") and args[1].is_constant():
-        return summands(args[0], k * scalar(args[1].value) ** (1 if kind == "multiply" else -1))
-    if kind == "multiply" and args[0].is_constant():
-        return summands(args[1], k * scalar(args[0].value))
-    return [(k, node)]
+def summands(node: Any, factor: Any = 1.0, split_affine: bool = True) -> list[tuple[Any, Any]]:
+    """An expression as Σ factor·node, entry by entry. A factor is a number, or has one for each entry."""
+    kind, args = kind_of(node), node.args
+    if node.is_constant() or (node.is_affine() and not split_affine):
+        return [(factor, node)]
+    if kind == "AddExpression" or (kind == "Sum" and not args[0].shape):
+        parts = [(factor, arg) for arg in args]
+    elif kind == "NegExpression":
+        parts = [(-factor, args[0])]
+    elif kind == "DivExpression" and args[1].is_constant():
+        parts = [(factor / _entries(args[1]), args[0])]
+    elif kind == "multiply" and any(arg.is_constant() for arg in args):
+        constant, other = args if args[0].is_constant() else args[::-1]
+        parts = [(factor * _entries(constant), other)]
+    else:
+        return [(factor, node)]
+    return [term for k, part in parts for term in summands(part, k, split_affine)]
+
+
+def _entries(constant: Any) -> Any:
+    values = np.asarray(dense(constant.value), dtype=float).ravel()
+    return values if len(values) > 1 else float(values[0])
 
 
 def term_sizes(node: Any) -> Any:

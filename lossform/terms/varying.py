@@ -8,12 +8,12 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from lossform.data.arrays import TINY, Array, dense
+from lossform.data.arrays import TINY, Array
 from lossform.terms.internals import kind_of
 from lossform.terms.jets import Formula, Unreadable, formula
 from lossform.terms.reading import loss_parts
 from lossform.terms.row_loss import PLQ, RowLoss, of_rows
-from lossform.terms.trees import nodes
+from lossform.terms.trees import nodes, summands
 
 Line = tuple[Any, Any]  # slope·r + offset, with a number or an array for each
 MOST_LINES = 8  # in one maximum; the work of finding its kinks grows as their cube
@@ -28,7 +28,7 @@ def read_varying(expression: Any, r: cp.Variable) -> RowLoss | None:
         for k, how, part in loss_parts(expression, r):
             if how != "sum" or part.shape != r.shape:
                 return None
-            for factor, node in _summands(part, k):
+            for factor, node in summands(part, k, split_affine=False):
                 if node.is_affine():
                     lines.append((factor, node))
                 elif node.is_pwl():
@@ -79,28 +79,6 @@ def first_bend(expression: Any, f: cp.Variable) -> Array:
     return np.where(np.isfinite(roots), roots, 0.0)
 
 
-def _values(node: Any) -> Any:
-    values = np.asarray(dense(node.value), dtype=float).ravel()
-    return values if len(values) > 1 else float(values[0])
-
-
-def _summands(node: Any, factor: Any) -> list[tuple[Any, Any]]:
-    """A vector as Σ factor·node, entry by entry."""
-    kind, args = kind_of(node), node.args
-    if node.is_affine():
-        return [(factor, node)]
-    if kind == "AddExpression":
-        return [part for arg in args for part in _summands(arg, factor)]
-    if kind == "NegExpression":
-        return _summands(args[0], -factor)
-    if kind == "DivExpression":
-        return _summands(args[0], factor / _values(args[1]))
-    if kind == "multiply":
-        constant, other = args if args[0].is_constant() else args[::-1]
-        return _summands(other, factor * _values(constant))
-    return [(factor, node)]
-
-
 def _times(factor: Any, line: Line) -> Line:
     slope, offset = line
     return factor * slope, factor * offset
@@ -111,7 +89,7 @@ def _lines(node: Any, r: cp.Variable) -> list[Line]:
     if node.is_affine():
         offset, slope, _ = formula(node, r, edge=lambda inner: 0.0)(np.zeros(()))
         return [(slope, offset)]
-    parts, kind = _summands(node, 1.0), kind_of(node)
+    parts, kind = summands(node, split_affine=False), kind_of(node)
     if len(parts) > 1 or parts[0][1] is not node:
         choices = product(*([_times(factor, line) for line in _lines(part, r)] for factor, part in parts))
         lines = [(sum(slope for slope, _ in choice), sum(offset for _, offset in choice)) for choice in choices]
