@@ -78,7 +78,8 @@ class Fold:
 
 
 def fold(rows: Rows, plan: Plan) -> Fold:
-    merging = plan._replace(rule=Rule(most_crossings=plan.rule.most_crossings, worst=plan.rule.worst))
+    rule = plan.rule
+    merging = plan._replace(rule=Rule(rule.band, most_crossings=rule.most_crossings, worst=rule.worst))
     return rows.total(partial(_fold_block, plan), partial(_merge, merging))
 
 
@@ -278,6 +279,8 @@ def _merge(plan: Plan, parts: list[Fold]) -> Fold:
         total.inside, total.blur = [pooled], total.blur + blur
     if total.crossed <= plan.rule.most_crossings:
         total.kept = [kept for part in parts for kept in part.kept]
+    if total.kept and plan.rule.band != np.inf:  # a block keeps so few rows that their arrays cost more to send
+        total.kept = [WorkingSet.join(total.kept)]
     for side in zip(*(part.worst for part in parts), strict=True):
         joined = WorkingSet.join(list(side))
         total.worst.append(joined.take(_largest(joined.b, plan.rule.worst)))
