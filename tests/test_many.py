@@ -171,6 +171,20 @@ def test_a_path_sweeps_a_parameter():
     (X, y), radius = make_data(), cp.Parameter(name="radius", nonneg=True)
     found = lf.path(lf.Model(lf.L1(), constraints=lambda m: cp.norm2(m.coef) <= radius), X, y, over={radius: [0.5, 1]})
     assert np.linalg.norm(found.coef, axis=1) == pytest.approx(found["radius"]) and radius.value is None
+    assert not found.notes
+
+
+def test_a_path_says_when_its_parameter_changes_nothing():
+    found = lf.path(lf.Model(lf.L1()), *make_data(), over={cp.Parameter(): [0.5, 1]})
+    assert "Check that the model uses the parameter" in repr(found)
+
+
+def test_a_fit_keeps_its_own_weights():
+    (X, y), weights = make_data(60, 2), np.arange(1.0, 61)
+    fit = lf.fit(X, y, lf.L2(), weights=weights)
+    expected = lf.intervals(fit, X, y)["se"]
+    weights[:] = weights[::-1].copy()
+    np.testing.assert_array_equal(lf.intervals(fit, X, y)["se"], expected)
 
 
 def test_dask_finds_hubers_scale_from_a_bounded_number_of_residuals(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lossform.compiler.recognition import as_built_in
+from lossform.data.arrays import Array
 from lossform.data.rows import Rows
 from lossform.data.survey import PILOT_ROWS, Centred, Survey, centre, survey
 from lossform.errors import InputError
@@ -24,6 +25,11 @@ class Dataset:
 
     rows: Rows
     has_intercept: bool
+
+    @cached_property
+    def stored_weights(self) -> Array | None:
+        """A copy for the fits to keep, since the user may change the original."""
+        return None if self.rows.w is None else np.array(self.rows.w)
 
     @cached_property
     def centred(self) -> Centred:
@@ -97,7 +103,7 @@ class Problem:
 
     @cached_property
     def source(self) -> Source | None:
-        return None if self.rows.lazy else Source(self.terms, self.rows.w)
+        return None if self.rows.lazy else Source(self.terms, self.data.stored_weights)
 
     def with_terms(self, terms: Terms) -> "Problem":
         """Another model on the same data."""

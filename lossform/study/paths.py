@@ -20,11 +20,12 @@ from lossform.model import Model, read_options, timed
 from lossform.progress import progress
 from lossform.reductions.candidate import Start
 from lossform.result import Fit, column_labels, rows_used
-from lossform.study.grids import STEPS, read_candidates
+from lossform.study.grids import SAME, STEPS, read_candidates
 from lossform.table import Table
 from lossform.terms.declaration import Terms
 
 SHOWN_COEFFICIENTS = 12
+NO_EFFECT = "Every fit has the same objective. Check that the model uses the parameter in over, and that it binds."
 
 
 class Fits(Table):
@@ -133,7 +134,9 @@ def _sweep(model: Model, rows: Rows, over: Any, how: Mapping[str, Any]) -> Fits:
     finally:
         for parameter, value in zip(over, before, strict=True):
             parameter.value = value
-    return Fits({parameter.name(): values for parameter, values in zip(over, columns, strict=True)}, fits)
+    labels = {parameter.name(): values for parameter, values in zip(over, columns, strict=True)}
+    is_flat = len(fits) > 1 and np.allclose([fit.objective for fit in fits], fits[0].objective, SAME, atol=0.0)
+    return Fits(labels, fits, [NO_EFFECT] if is_flat else [])
 
 
 def follow(sequence: Sequence[Terms], rows: Rows, how: Mapping[str, Any]) -> Iterator[Fit]:
