@@ -23,6 +23,7 @@ TABLES = {
     "cvxpy": sweep.against_cvxpy,
     "growth": sweep.growth,
     "structured": structured.structured,
+    "long_signals": structured.long_signals,
     "families": families.families,
     "many": many.many,
     "wide_tuning": many.wide_tuning,

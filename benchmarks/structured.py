@@ -1,11 +1,12 @@
 """Models outside tall dense data with one function of r. Each is written once, and goes to lossform and to CVXPY."""
 
+import resource
 from functools import partial
 from types import SimpleNamespace
 
 import cvxpy as cp
 import numpy as np
-from harness import Case, make_data
+from harness import Case, isolated, make_data, show
 from robust import in_r
 from scipy import sparse
 
@@ -46,13 +47,24 @@ def squares(r):
     return cp.sum_squares(r) / 2
 
 
-def signals():
-    for n in (10_000, 100_000):
+def signals(sizes=(10_000, 100_000)):
+    for n in sizes:
         data, free = partial(signal, n), {"intercept": False}
         bends = {"loss": lambda r: cp.huber(r, 1), "penalty": lambda m: 100 * cp.norm1(cp.diff(m.coef, 2))}
         yield case(f"Huber trend filter, {n:,}", data, **free, **bends)
         yield case(f"Total variation, {n:,}", data, **free, loss=squares, penalty=lambda m: 3 * cp.tv(m.coef))
         yield case(f"Isotonic L1, {n:,}", data, **free, loss=cp.abs, constraints=lambda m: [cp.diff(m.coef) >= 0])
+
+
+def long_signals():
+    def peak_bytes(long):
+        long.ours(*long.data())
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    print("| Problem | Time | Peak memory of the process |\n|---|---|---|")
+    for long in signals([1_000_000]):
+        seconds, peak = isolated(partial(peak_bytes, long))
+        print(f"| {long.name} | {show(seconds)} | {peak / 1e9:.1f} GB |", flush=True)
 
 
 def effects():
@@ -87,6 +99,10 @@ def structured():
     yield case("`norm2(r)`, 20,000 × 15", tall, loss=cp.norm2)
     yield case("The worst twentieth, 20,000 × 15", tall, loss=lambda r: cp.sum_largest(cp.abs(r), 1000))
     yield case("Huber with a joint scale, 20,000 × 15", tall, loss=lambda r: scale + cp.huber(r, 1.35, scale))
+    bridge = {"loss": lambda r: cp.huber(r, 1), "penalty": lambda m: 50 * cp.sum(cp.abs(m.coef) ** 1.25)}
+    yield case("Huber with a power penalty, 20,000 × 15", tall, **bridge)
+    cubes = {"loss": cp.abs, "constraints": lambda m: [cp.sum(cp.abs(m.coef) ** 3) <= 5]}
+    yield case("L1 under a budget of cubes, 20,000 × 15", tall, **cubes)
     limited = {"loss": cp.abs, "constraints": lambda m: [grid @ m.coef <= 5]}
     yield case("L1 under 5,000 constraints, 2,000 × 15", partial(make_data, 2000, 15), **limited)
     yield case("Pasted lasso, 150 × 800", wide, loss=squares, penalty=lambda m: 40 * cp.norm1(m.coef))

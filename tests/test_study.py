@@ -137,6 +137,13 @@ def test_no_interval_for_what_the_data_cannot_identify():
     assert np.isnan(found.band([X[0], [0, 1, 0]])[:, 0]).tolist() == [False, True]
 
 
+def test_the_labels_of_a_plot_of_losses_lie_inside_its_figure():
+    figure = lf.plot.losses([lf.L1(), lf.Huber(1.0)]).figure
+    figure.canvas.draw()
+    assert all(figure.bbox.contains(*corner) for ax in figure.axes for corner in ax.get_tightbbox().corners())
+    plt.close(figure)
+
+
 def test_plots_draw_on_the_given_axes_and_keep_names_as_text():
     X, y = make_data(200, 2)
     X = pd.DataFrame(X, columns=["$\\oops{$", "_hidden"])

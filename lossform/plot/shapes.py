@@ -31,7 +31,7 @@ def losses(losses: Any, span: float | None = None, ax: Axes | None = None, *, y:
     named = [(label, Loss.of(given).at_scale(NORMAL_MAD)) for label, given in named]
     span = span or max((_span(loss) for _, loss in named), default=0.0) or 3.0
     ax, r = axes(ax), np.linspace(-span, span, CURVE_POINTS)
-    below = make_axes_locatable(ax).append_axes("bottom", "70%", pad=0.12, sharex=ax)
+    below = _lower_part(ax)
     for label, loss in named:
         for suffix, values in _curves(loss, r, as_numbers(y, "y").reshape(-1)):
             (line,) = ax.plot(r, values, label=plain_text(f"{label}{suffix}"))
@@ -41,6 +41,15 @@ def losses(losses: Any, span: float | None = None, ax: Axes | None = None, *, y:
     below.set(xlabel=" or ".join(kinds), ylabel="slope ψ")
     ax.tick_params(labelbottom=False)
     return finish(ax, "", "loss ρ")
+
+
+def _lower_part(ax: Axes) -> Axes:
+    """New axes in the lower part of its place. A layout engine leaves room only for the labels of axes in a grid."""
+    if (place := ax.get_subplotspec()) is None:
+        return make_axes_locatable(ax).append_axes("bottom", "70%", pad=0.12, sharex=ax)
+    grid = place.subgridspec(2, 1, height_ratios=(1.0, 0.7), hspace=0.05)
+    ax.set_subplotspec(grid[0])
+    return ax.figure.add_subplot(grid[1], sharex=ax)
 
 
 def _span(loss: Loss) -> float:
