@@ -206,3 +206,40 @@ def test_huge_coefficients_that_cancel_on_a_few_rows_excuse_nothing(loss):
     rest = lf.fit(x[100:], y[100:], lf.Huber(1.0) if loss == lf.Huber(1.0) else lf.L2(), intercept=False)
     X = np.column_stack([x, dummy, dummy])
     assert not lf.Model(loss, intercept=False).check(X, y + 50 * dummy, [*rest.coef, 1e17, -1e17]).passed
+
+
+AT_ZERO = {
+    "lasso": lf.Model(lf.L2(), lf.Lasso(100.0)),
+    "bound": lf.Model(lf.L1(), constraints=lf.Bounds(0)),
+    "group": lf.Model(lf.Huber(1.0), lf.GroupLasso(60.0, [[0], [1], [2]])),
+    "own": lf.Model(lf.L1(), lambda m: 30 * cp.norm1(m.coef), lambda m: m.coef >= 0),
+}
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e6])
+@pytest.mark.parametrize("name", AT_ZERO)
+def test_the_error_of_an_inexact_zero_shrinks_with_it(name, offset):
+    rng, model = np.random.default_rng(0), AT_ZERO[name]
+    X = rng.normal(size=(300, 3))
+    y, X = 1 + X @ [2, 1, -0.1] + rng.standard_t(3, 300), X + offset
+    fit = model.fit(X, y)
+    assert fit.coef[2] == 0
+    for error in (1e-2, 1e-5, 1e-8):
+        verdict = model.check(X, y, fit.coef - [0, 0, error], fit.intercept + offset * error)
+        assert error / 10 < max(verdict.gap, verdict.violation) < 10 * error
+
+
+@pytest.mark.parametrize("model", [lf.Model(lf.L2(), lf.Lasso([0, 1e14])), lf.Model(lf.L2(), None, lf.Bounds(0))])
+def test_a_coefficient_that_moves_no_prediction_is_not_thereby_a_zero(model):
+    X, y = make_data(100, 2)
+    X, y = X * [np.sign(np.cov(X[:, 0], y)[0, 1]), 0], y
+    fit = model.fit(X, y)
+    assert not model.check(X, y, [fit.coef[0], -1e-9 if model.penalty else -0.1], fit.intercept).passed
+
+
+@pytest.mark.parametrize("loss", [lf.L2(), lf.L1(), lf.LInf()])
+def test_the_gap_of_an_answer_to_an_exact_fit_shrinks_with_its_error(loss):
+    X, coef = make_data(100, 3)[0], np.array([2.0, 1.0, 0.0])
+    for error in (1e-2, 1e-5, 1e-9):
+        verdict = lf.Model(loss, constraints=lf.Bounds(0)).check(X, X @ coef + 1, coef - error, 1.0)
+        assert error / 10 < max(verdict.gap, verdict.violation) < 10 * error

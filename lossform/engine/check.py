@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from lossform.certificate.optimality import Certificate, certify
+from lossform.certificate.rounding import ResidualErrors
 from lossform.certificate.rows import Loss
 from lossform.certificate.witness import RowDuals, Solution
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import Array, weighted_median
+from lossform.data.arrays import TINY, Array, row_max, weighted_median
 from lossform.engine.problem import Problem
 from lossform.engine.report import report
 from lossform.engine.solve import solve
@@ -29,9 +30,49 @@ def check(problem: Problem, theta: Array, tol: float, best: Solution | None = No
     if problem.terms.loss.needs_scale:
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
     best = best or solve(problem, Options()).candidate.solution
-    verdicts = [certify(solution, tol) for solution in _evidence(best, theta, tol)]
-    verdict = min(verdicts, key=lambda found: (max(found.violation, tol), found.gap))
-    return replace(verdict, residuals=problem.in_users_terms(verdict.residuals))
+    verdicts = [given := _judged(best, theta, tol)]
+    for near, move in () if given.passed else _nearby(best, theta, tol):
+        verdicts.append(_beside(given, _judged(best, near, tol), move, bool(problem.declared.costs)))
+    return replace(min(verdicts, key=_rank), residuals=problem.in_users_terms(given.residuals))
+
+
+def _judged(best: Solution, theta: Array, tol: float) -> Certificate:
+    return min((certify(solution, tol) for solution in _evidence(best, theta, tol)), key=_rank)
+
+
+def _rank(verdict: Certificate) -> tuple[float, float]:
+    """The larger of its two errors; of equals, the more feasible."""
+    return max(verdict.gap, verdict.violation), verdict.violation
+
+
+def _nearby(best: Solution, theta: Array, tol: float) -> Iterator[tuple[Array, float]]:
+    """Beside its own size, any number is far from 0. So these points have exact zeros where θ has nearly so: in the
+    residuals, if the optimum fits exactly; and in the coefficients. Each comes with its relative distance from θ.
+
+    A coefficient is measured against the one that would move a prediction by a typical residual; if its column is all
+    0, against the largest coefficient.
+    """
+    data = best.regulariser.data
+    errors = ResidualErrors.of(data, best.x[: len(theta)], tol, is_sampled=True)
+    typical = data.levels.spread if errors.is_exact else errors.median
+    largest = np.append(1.0, row_max(data.pilot.whole.X.T))
+    sizes = np.where(largest > 0, typical / largest, np.abs(theta[1:]).max(initial=TINY))
+    if errors.is_exact:
+        yield best.theta, float(np.abs((data.from_user(theta) - data.from_user(best.theta)) / sizes).max())
+    moves = np.abs(theta) / sizes
+    choices = [(theta != 0) & is_zero for is_zero in (best.theta == 0, moves <= np.sqrt(tol))]
+    for chosen in np.unique(choices, axis=0):
+        if chosen.any() and not best.regulariser.is_empty:
+            near = np.where(chosen, 0.0, theta)
+            near[0] += 0.0 if chosen[0] else data.origin[1:] @ (theta - near)[1:]  # so that no offset moves the fit
+            yield near, float(moves[chosen].max())
+
+
+def _beside(given: Certificate, near: Certificate, move: float, has_penalty: bool) -> Certificate:
+    """The verdict on an answer, from that on a point at this relative distance. A penalty can make a short one dear."""
+    change = abs(given.objective - near.objective) / (abs(near.objective) + TINY) if has_penalty else 0.0
+    errors = {**near.errors, "the distance to exact zeros": max(move, change)}
+    return replace(given, errors=errors, violation=max(near.violation, min(given.violation, move)))
 
 
 @np.errstate(all="ignore")
