@@ -116,9 +116,9 @@ class Model:
         """Fit the model, and check the answer.
 
         Args:
-            X: An array, list, sparse matrix, data frame or Dask collection, with one row an observation.
+            X: An array, list, sparse matrix, data frame or Dask collection, with one row per observation.
                 Or a formula; y, or `data`, is then a table. Every function of (X, y) takes those too.
-            y: One response a row, or a table with a column for each output.
+            y: One response per row, or a table with a column for each output.
             weights: They multiply each row's loss; a row of weight 0 is absent. In the two max losses they multiply r.
             start: A `Fit`, or (intercept, *coef), to begin from. Only for a non-convex loss can it change the answer.
             solver: "auto", "native", or any installed CVXPY solver, in any letter case.
@@ -149,7 +149,7 @@ class Model:
     ) -> Certificate:
         """Judge an answer from anywhere by the test that lossform's own must pass. It costs about one fit.
 
-        `coef` has one number a column, or is a dict or Series by column. `Huber()` takes its δ from the answer.
+        `coef` has one number per column, or is a dict or Series by column. `Huber()` takes its δ from the answer.
         """
         problem, tol = self.on(read_data(X, y, weights)), require_number(tol, "tol", 0, 1)
         coefs = per_coefficient(coef, "coef", problem.m.p, problem.m.names, np.nan, broadcast=False)

@@ -46,7 +46,7 @@ class Fit:
     """An immutable fit. It holds no X.
 
     Attributes:
-        coef: One coefficient a column; with q outputs, p × q.
+        coef: One coefficient per column; with q outputs, p × q.
         intercept: 0.0 if the model has none; with q outputs, q numbers.
         objective: The loss plus the penalty, computed from the returned values.
         gap: How far the fit is from optimal, by lossform's own check. None if there was no check.
@@ -142,7 +142,8 @@ class Fit:
         if isinstance(self.duals, dict) and (binding := [str(k) for k, v in self.duals.items() if binds(v)]):
             lines.append(f"binding: {', '.join(binding)}")
         if self.unidentified:
-            lines.append(f"not identified: {', '.join(map(str, self.unidentified[:20]))}")
+            columns = (str(column) if self.names else f"x{column}" for column in self.unidentified[:20])
+            lines.append(f"not identified: {', '.join(columns)}")
         return lines
 
     def _table(self) -> Table:

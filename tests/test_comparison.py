@@ -71,6 +71,21 @@ def test_the_users_own_algorithms_are_judged_alike():
     assert table["solver"][2] == "LinearRegression" and "(coef, intercept)" in repr(table)
 
 
+def test_a_solver_is_not_failed_for_zeros_that_are_exact_only_to_its_tolerance():
+    sparse, exact = lf.Model(lf.L2(), lf.Lasso(150.0)), lf.Model(lf.L1(), constraints=lf.Bounds(0))
+    problems = {"lasso": (sparse, X, y), "exact": (exact, X, X[:, 0])}
+    assert not sparse.fit(X, y).coef.all()
+    results = lf.benchmark(problems, ["clarabel"], repeats=1)
+    assert results.summary["solved"].tolist() == [1, 1] and np.abs(results["excess"]).max() < 1e-5
+
+
+def test_an_answer_that_cannot_be_read_fails_with_its_reason():
+    solvers = {"nan": lambda X, y: (np.full(X.shape[1], np.nan), 0.0), "ransac": linear_model.RANSACRegressor()}
+    table = lf.compare(lf.Model(lf.L2()), X, y, solvers)
+    assert table["status"].tolist() == ["failed", "failed", "optimal"]
+    assert "missing or infinite" in table.notes[0] and "no coef_" in table.notes[1]
+
+
 def test_a_solver_that_hangs_or_crashes_is_a_row_and_is_stopped(tmp_path):
     def hangs(X, y):
         while True:

@@ -86,7 +86,7 @@ def test_unbounded_names_the_term(n):
         ({"loss": lf.L1}, r"Call it: L1\("),
         ({"loss": "huber"}, "not a loss"),
         ({"penalty": lf.L1()}, "not a penalty"),
-        ({"penalty": lf.Lasso([1, 2])}, "one a coefficient"),
+        ({"penalty": lf.Lasso([1, 2])}, "one per coefficient"),
         ({"solver": "nonesuch"}, "not installed"),
         ({"tol": 0}, "tol"),
         ({"time_limit": -1}, "time_limit"),

@@ -84,3 +84,13 @@ def test_logistic_regression_has_its_sandwich():
     signed = Z * np.where(label, 1, -1)[:, None]
     found = lf.intervals(lf.Model(cp.logistic, intercept=False), signed, np.zeros(2000))
     np.testing.assert_allclose(found.se, sm.Logit(label, Z).fit(disp=False, cov_type="HC0").bse, rtol=0.02)
+
+
+@pytest.mark.parametrize("method", ["sandwich", "bootstrap"])
+def test_p_agrees_with_the_interval_at_its_very_edge(method):
+    rng, model = np.random.default_rng(0), lf.Model(lf.L2())
+    x, y = rng.normal(size=(2, 80))
+    lower = lf.intervals(model, x, y, method=method).coef[0, 0]
+    for margin in (-1e-5, 1e-5):
+        summary = lf.intervals(model, x, y + (margin - lower) * x, method=method)
+        assert (summary["p"][1] < 0.05) == (summary.coef[0, 0] > 0) == (margin > 0)

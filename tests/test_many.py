@@ -221,3 +221,12 @@ def test_a_penalty_that_counts_the_rows_counts_those_of_each_group():
 def test_one_standard_error_goes_by_multiples_too():
     tuned = lf.tune([lf.Model(lf.L1(), k * lf.Lasso(1.0)) for k in (0.1, 1, 5, 10, 100)], *make_data(200), one_se=True)
     assert tuned.best < tuned.one_se < 4
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_se_takes_the_strongest_penalty_of_your_own(order):
+    def bridge(k):
+        return lf.Model(lf.L2(), lambda m: k * cp.sum(cp.abs(m.coef) ** 1.5))
+
+    models = {k: bridge(k) for k in (0.01, 0.1, 1.0, 1e4)[::order]}
+    assert lf.tune(models, *make_data(), one_se=True).model is models[1.0]

@@ -152,3 +152,8 @@ def test_a_penalty_that_pulls_the_fit_between_two_clusters_ends_on_the_larger():
     dummy = np.arange(200) < 60
     fit = lf.fit(dummy, 100 * dummy + np.random.default_rng(0).normal(size=200), lf.Tukey(), lf.Lasso(1e5))
     assert fit.theta == pytest.approx([0, 0], abs=0.3)
+
+
+def test_a_numpy_function_in_a_loss_is_refused():
+    with pytest.raises(lf.InputError, match="CVXPY's own functions"):
+        lf.fit(np.arange(9.0), np.arange(9.0) % 4, lf.Nonconvex(lambda r: np.log1p(r**2)))

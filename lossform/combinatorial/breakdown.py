@@ -80,7 +80,9 @@ def lts(
     with own_threads(rows.p), np.errstate(all="ignore"):
         search = Search("lts", require_model(model).on(rows), options, seed)
         rank, n, w = search.batch.rank, observations(rows), rows.whole.weights
-        count = min((round(n) + rows.p + 2) // 2, n) if keep is None else require_count(keep, "keep", rank, round(n))
+        count = min((round(n) + rows.p + 2) // 2, n)
+        if keep is not None:
+            count = require_count(keep, "keep, the number of rows to fit,", rank, round(n))
         criterion, stage = Trimmed(min(count / n, 1.0)), search.stage(np.inf)
         start, scale = trimmed_start(search, criterion.share)
         z = stage.improve(start[None], partial(criterion.weigh, w=stage.w), 1000)[0]

@@ -35,6 +35,11 @@ class TheilSenFit(Fit):
     def _title(self) -> str:
         return "Theil-Sen fit"
 
+    def _headline(self) -> list[str]:
+        """It minimises nothing, so its objective is not shown."""
+        _, _, *others = super()._headline()
+        return [f"{self._title}: estimate, {self.seconds:.3g} s", *others]
+
     def slope_interval(self, level: float = 0.95) -> tuple[float, float]:
         """Sen's distribution-free confidence interval for the slope."""
         if self._slopes is None or self._bounds is None:

@@ -31,7 +31,7 @@ class RobustFit(Fit):
 
     @property
     def _title(self) -> str:
-        return f"{self.method} fit"
+        return f"{self.method} fit, in its last step"
 
     def _headline(self) -> list[str]:
         count = (

@@ -99,7 +99,7 @@ def design_of(names: Any) -> Design | None:
 
 
 def read_formula(text: str, table: Any, extras: dict[str, Any], scope: Mapping[str, Any]) -> Formulated:
-    """`extras` are other inputs with one entry a row, or the names of such columns. `scope` is the caller's."""
+    """`extras` are other inputs with one entry per row, or the names of such columns. `scope` is the caller's."""
     import formulaic
 
     available = labels_of(table)

@@ -51,7 +51,7 @@ def column_numbers(key: Any, p: int, names: Names) -> int | Array:
 
 
 def in_column_order(values: Any, what: str, p: int, names: Names) -> list[Any]:
-    """One entry a column, from a sequence, or from a dict or Series that has every column."""
+    """One entry per column, from a sequence, or from a dict or Series that has every column."""
     if not is_keyed(values, what, names):
         return list(values)
     by_number = {column_number(column, p, names): entry for column, entry in values.items()}
@@ -61,7 +61,7 @@ def in_column_order(values: Any, what: str, p: int, names: Names) -> list[Any]:
 
 
 def per_coefficient(value: Any, what: str, p: int, names: Names, default: float = 0.0, broadcast: bool = True) -> Array:
-    """One number a coefficient, from a number, a sequence, or a dict or Series keyed by column."""
+    """One number per coefficient, from a number, a sequence, or a dict or Series keyed by column."""
     numbers = as_numbers(value, what, default)
     if is_keyed(value, what, names):
         terms = [
@@ -75,7 +75,7 @@ def per_coefficient(value: Any, what: str, p: int, names: Names, default: float 
         return values
     if numbers.ndim > 1 or not (numbers.size == p or (broadcast and numbers.size == 1)):
         choices = f"one number, or {p}" if broadcast else f"{p} numbers"
-        raise InputError(f"{what} has shape {numbers.shape}. Give {choices}: one a coefficient.")
+        raise InputError(f"{what} has shape {numbers.shape}. Give {choices}: one per coefficient.")
     return np.full(p, numbers)
 
 

@@ -89,7 +89,9 @@ def read_extra(table: Any, values: Any, what: str, n: int) -> Any:
             f"The pandas indexes of the table and {what} disagree. Name a column, or pass {what}.to_numpy()."
         )
     if np.shape(values) != (n,):
-        raise InputError(f"The table has {n} rows but {what} has shape {np.shape(values)}. Give one entry a row.")
+        raise InputError(
+            f"The table has {n} rows but {what} has shape {np.shape(values)}. Name a column, or give a value per row."
+        )
     return _series(values)
 
 

@@ -11,7 +11,9 @@ from lossform.errors import InputError
 
 def require(value: Any, kind: type, source: str) -> None:
     if not isinstance(value, kind):
-        raise InputError(f"This plot cannot draw a {type(value).__name__}. Give it the result of {source}.")
+        raise InputError(
+            f"This plot cannot draw the {type(value).__name__} that it was given. Give it the result of {source}."
+        )
 
 
 def axes(ax: Axes | None) -> Axes:

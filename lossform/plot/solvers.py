@@ -17,7 +17,8 @@ COLOURS = {"plain": "C0", "scaled": "C2", "reduced": "C1"}
 
 
 def comparison(table: Table, ax: Axes | None = None) -> Axes:
-    """From `compare`: each solver's time and the gap of its own answer; or each model's held-out error."""
+    """From `compare`: each solver's time and the gap of its own answer, in grey if that did not pass; or each
+    model's held-out error."""
     require(table, Fits if isinstance(table, Fits) else Comparison, "lf.compare")
     ax, rows = axes(ax), list(table)
     if isinstance(table, Fits):
@@ -25,6 +26,8 @@ def comparison(table: Table, ax: Axes | None = None) -> Axes:
         ax.barh(range(len(rows)), table["error"], xerr=table["error_se"])
     else:
         labels, seconds = [f"{row['solver']}, {row['form']}" for row in rows], table["seconds"]
+        if isinstance(table, Benchmark):
+            labels = [f"{row['problem']}: {label}" for row, label in zip(rows, labels, strict=True)]
         left = np.nanmin(seconds, initial=1.0) / 3
         colours = [COLOURS[row["form"]] if row["status"] in SOLVED else "0.7" for row in rows]
         bars = ax.barh(range(len(rows)), np.nan_to_num(seconds, nan=left), color=colours, log=True)
@@ -69,16 +72,19 @@ def profile(table: Benchmark, ax: Axes | None = None) -> Axes:
 
 def scaling(table: Benchmark, size: str = "rows", ax: Axes | None = None) -> Axes:
     """Time against the problems' "rows" or "columns". A line joins each solver's geometric means at each size; a
-    cross marks a run that did not solve its problem."""
+    cross marks a run that did not solve its problem. Runs that failed or crashed are left out."""
     require(table, Benchmark, "lf.benchmark")
     ax, sizes, seconds, is_solved = axes(ax), table[size], table["seconds"], np.isin(table["status"], SOLVED)
-    for label in dict.fromkeys(table["solver"]):
-        own = (table["solver"] == label) & np.isfinite(seconds)
+    is_timed = np.isfinite(seconds) & ~np.isin(table["status"], ("failed", "crashed"))
+    for label in dict.fromkeys(table["solver"][is_timed]):
+        own = (table["solver"] == label) & is_timed
         along = np.unique(sizes[own])
         means = [np.exp(np.log(seconds[own & (sizes == value)]).mean()) for value in along]
         (line,) = ax.plot(along, means, label=plain_text(label))
         for marker, chosen in ((".", own & is_solved), ("x", own & ~is_solved)):
             ax.scatter(sizes[chosen], seconds[chosen], marker=marker, color=line.get_color(), linewidths=1)
+    if (is_timed & ~is_solved).any():
+        ax.scatter([], [], marker="x", color="0.3", linewidths=1, label="not solved")
     ax.set(xscale="log", yscale="log")
     if len(ticks := np.unique(sizes)) <= MOST_TICKS:
         ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
@@ -102,4 +108,4 @@ def accuracy(table: Table, measure: str = "gap", ax: Axes | None = None) -> Axes
     for label in dict.fromkeys(labels):
         ax.plot(table["seconds"][labels == label], errors[labels == label], "o-", label=plain_text(label))
     ax.set(xscale="log", yscale="log")
-    return finish(ax, "seconds", measure)
+    return finish(ax, "seconds", "gap (relative KKT error)" if measure == "gap" else measure)

@@ -48,7 +48,7 @@ def tuning(tuning: Tuning, ax: Axes | None = None) -> Axes:
 
 
 def coefficients(summary: QuantileIntervals, terms: Any = None) -> Array:
-    """Each coefficient against τ with its band, one panel a coefficient. Returns the panels.
+    """Each coefficient against τ with its band, one panel per coefficient. Returns the panels.
 
     Args:
         summary: From `lf.intervals` on the result of `lf.quantiles`.

@@ -222,7 +222,7 @@ def interior_points(stack: Program, shrink: float, options: Options) -> tuple[Ar
 
 
 def _dot(a: Array, b: Array) -> Array:
-    """One number a program, on an axis of its own."""
+    """One number per program, on an axis of its own."""
     return np.vecdot(a, b)[..., None]
 
 

@@ -27,6 +27,7 @@ from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.study.worker import Worker
 from lossform.table import Table, columns_of
 
+EXACT_FIT = 1e-13  # of the largest response, below which residuals are only rounding
 REFERENCE_SECONDS = 120.0  # that the certified optimum may take, if the time limit is shorter
 
 
@@ -85,8 +86,11 @@ def compare(
         with closing(Worker()) as worker, progress(None, "compare", len(contestants)) as bar:
             lines, notes = contest(task, contestants, repeats, worker, bar)
         return Comparison(columns_of(lines), repr(task.model), notes)
-    if solvers is not None or reduce not in (None, False):
-        raise InputError("solvers and reduce are for comparing solvers on one model. Give one model, or drop them.")
+    if solvers is not None or reduce not in (None, False) or repeats != 1 or tolerances is not None:
+        raise InputError(
+            "solvers, reduce, repeats and tolerances are for comparing solvers on one model. "
+            "Give one model, or drop them."
+        )
     rows, how = read_in_memory(X, y, weights, "compare"), {"tol": tol, "time_limit": time_limit}
     read_options(tol=tol, time_limit=time_limit)
     labels, models = read_models(model)
@@ -146,11 +150,16 @@ class Referee:
         gap = np.nan if judged.gap is None or status == "unchecked" else judged.gap
         line = {"status": status, "objective": judged.objective, "gap": gap, "violation": judged.violation}
         if best is not None:
-            line["excess"] = (judged.objective - best.objective) / (abs(best.objective) or 1.0)
+            line["excess"] = (judged.objective - best.objective) / self._size_of_optimum(best)
             line["distance"] = np.abs(theta[1:] - best.coef).max(initial=0.0) / (
                 np.abs(best.coef).max(initial=0.0) or 1.0
             )
         return line
+
+    def _size_of_optimum(self, best: Fit) -> float:
+        """1 if it is 0, as it is to rounding for an exact fit without a penalty."""
+        is_exact = np.abs(best.residuals).max() <= EXACT_FIT * np.abs(self.problem.rows.y).max()
+        return 1.0 if is_exact and not self.problem.declared.costs else abs(best.objective) or 1.0
 
 
 def contest(

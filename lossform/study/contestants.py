@@ -197,6 +197,8 @@ def _run_users(task: Task, contestant: Contestant) -> Run:
     if isinstance(answer, Fit):
         answer = answer.coef, answer.intercept
     elif is_estimator:
+        if not (hasattr(solver, "coef_") and hasattr(solver, "intercept_")):
+            raise InputError("It has no coef_ and intercept_. Wrap it in a function that returns (coef, intercept).")
         answer = solver.coef_, solver.intercept_
     if not (isinstance(answer, tuple | list) and len(answer) == 2 and np.size(answer[1]) == 1):
         raise InputError("It must return a pair: (coef, intercept).")
@@ -205,6 +207,8 @@ def _run_users(task: Task, contestant: Contestant) -> Run:
     theta = np.append(
         intercept, per_coefficient(coef, "Its coef", task.rows.p, task.rows.names, np.nan, broadcast=False)
     )
+    if not np.isfinite(theta).all():
+        raise InputError("Its answer has a missing or infinite value. It must give a number for every column.")
     if theta[0] and not task.model.intercept:
         raise InputError(f"The model has no intercept, but its answer's is {theta[0]:g}. Fit none.")
     iterations = getattr(solver, "n_iter_", None)

@@ -51,7 +51,7 @@ def by_group(
     A group that cannot be fitted has NaN for its coefficients and None in `.fits`, and its row gives the reason.
 
     Args:
-        groups: One label a row; under a formula, a column's name will do.
+        groups: One label per row; under a formula, a column's name will do.
     """
     started, options, terms = perf_counter(), read_options(**how), require_model(model).terms
     if any(map(is_lazy, (X, y, weights, groups))):

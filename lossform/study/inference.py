@@ -87,7 +87,7 @@ def intervals(
         model: A `Model`; or a fit to this data, also from `mm` or `lts`. The result of `quantiles` gives
             `QuantileIntervals`.
         method: "sandwich", "bootstrap", or "auto" for the sandwich wherever it is valid.
-        cluster: One label a row, for errors that are correlated within each label.
+        cluster: One label per row, for errors that are correlated within each label.
         draws: Bootstrap fits.
         weights: Sampling or precision weights. Their scale does not change the size of the sample.
         counts: True makes the weights repeat counts, whose sum is the size of the sample.
@@ -173,6 +173,8 @@ def _summary(problem: Problem, fit: Fit, settings: Settings) -> Intervals:
         loss = Tukey(fit.c) if fit.method == "MM" else loss
         if fit.method == "LTS" and reported.source:
             problem, factor = problem.with_rows(replace(problem.rows, w=reported.source.weights)), TRIMMING
+    if problem.terms.penalty:
+        title += f" with {problem.terms.penalty!r}"
     if loss is not problem.terms.loss and not loss.is_convex:  # with its scale resolved
         problem = problem.with_terms(problem.terms._replace(loss=loss))
     found = _findings(problem, reported, loss, start, settings)

@@ -55,7 +55,9 @@ class Quality(NamedTuple):
 
 class WithPValues(Table):
     def _cell(self, column: str, value: Any) -> str:
-        return f"<{LEAST_P:g}" if column == "p" and value < LEAST_P else super()._cell(column, value)
+        if column != "p":
+            return super()._cell(column, value)
+        return f"<{LEAST_P:g}" if value < LEAST_P else super()._cell(column, float(f"{value:.2g}"))
 
 
 class Intervals(WithPValues):
@@ -70,7 +72,7 @@ class Intervals(WithPValues):
         method: "sandwich", "cluster sandwich", "bootstrap", "cluster bootstrap" or "none".
         scale: Of the residuals: their standard error for least squares, and else a robust one.
         r_squared: For least squares the usual one. For a loss that rejects outliers, that of R's `lmrob` or `ltsReg`.
-            Otherwise one less the ratio of the loss to that of the intercept alone.
+            Otherwise 1 − loss / (the loss of the intercept alone).
     """
 
     def __init__(self, fit: Fit, found: Findings, level: float, title: str, quality: Quality) -> None:
@@ -84,7 +86,7 @@ class Intervals(WithPValues):
         se[bad], ends[bad] = np.nan, np.nan
         self.coef, self.intercept, self.se, self.intercept_se = ends[1:], ends[0], se[1:], float(se[0])
         terms = np.array(["(intercept)", *column_labels(fit.names, len(fit.coef))], dtype=object)
-        p_values = np.array([float(f"{p:.2g}") for p in spread.p_values(se, level)])
+        p_values = spread.p_values(se, level)
         columns = {"term": terms, "estimate": theta, "se": se, "lower": ends[:, 0], "upper": ends[:, 1], "p": p_values}
         if fit.source and not fit.source.terms.intercept:
             invalid = {why: mask & (terms != "(intercept)") for why, mask in invalid.items()}

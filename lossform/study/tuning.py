@@ -1,6 +1,6 @@
 """Cross-validation, with one measure of error for all candidates."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from lossform.data.rows import Rows
 from lossform.errors import InputError
 from lossform.model import Model
 from lossform.progress import progress
-from lossform.result import Fit, rows_used
+from lossform.result import rows_used
 from lossform.study.grids import STEPS, Candidates, read_candidates
 from lossform.study.paths import follow
 from lossform.study.scoring import Score, choose_score
@@ -27,24 +27,31 @@ class Tuning(Table):
 
     Attributes:
         best: The row with the least error.
-        one_se: The row with the strongest penalty, or else the first, whose error is within one standard error of that.
+        one_se: Of the rows within one standard error of that, the one with the largest α; of equals, as with a
+            penalty or a constraint of your own, the one that fits all the data least closely.
         model: The chosen row's model.
         fit: That model fitted to all the data.
         errors: Candidates × folds.
     """
 
     def __init__(
-        self, candidates: Candidates, errors: Array, score: Score, takes_one_se: bool, fit: Callable[[Model], Fit]
+        self,
+        candidates: Candidates,
+        errors: Array,
+        score: Score,
+        takes_one_se: bool,
+        rows: Rows,
+        how: Mapping[str, Any],
     ) -> None:
         (labels, models), columns = candidates, error_columns(errors)
         self.errors, self.best = errors, int(columns["error"].argmin())
         strength = np.array(list(map(_strength, models)))
-        close = np.flatnonzero(
-            columns["error"] <= columns["error"][self.best] + np.nan_to_num(columns["error_se"][self.best])
-        )
-        self.one_se = int(close[strength[close].argmax()])
+        limit = columns["error"][self.best] + np.nan_to_num(columns["error_se"][self.best])
+        is_close = columns["error"] <= limit
+        strongest = np.flatnonzero(is_close & (strength == strength[is_close].max()))
+        self.one_se = int(strongest[_loosest([models[i] for i in strongest], rows, score, how)])
         self.model = models[self.one_se if takes_one_se else self.best]
-        self.fit = fit(self.model)
+        self.fit = next(follow([self.model.terms], rows, how))
         marks = {self.one_se: "1 se", self.best: "*"} if np.ptp(strength) or takes_one_se else {self.best: "*"}
         notes = [score.note, *_edge_notes(labels, self.best)]
         super().__init__({**labels, **columns, "best": [marks.get(i, "") for i in range(len(errors))]}, notes=notes)
@@ -59,6 +66,14 @@ def _strength(model: Model) -> float:
     """The sum of its penalties' multiples and α."""
     alphas = ((k, getattr(term, "alpha", 1.0)) for k, term in model.terms.penalties)
     return sum(k * float(as_numbers(alpha, "alpha").sum()) for k, alpha in alphas)
+
+
+def _loosest(models: list[Model], rows: Rows, score: Score, how: Mapping[str, Any]) -> int:
+    """The one with the largest error on the rows that it was fitted to. Without penalties or constraints, the first."""
+    if len(models) == 1 or not any(model.terms.penalty or model.terms.constraints for model in models):
+        return 0
+    fits, everyone = follow([model.terms for model in models], rows, how), np.flatnonzero(rows.whole.weights)
+    return int(np.argmax([score.of(everyone, fit.residuals[everyone], rows.whole.weights[everyone]) for fit in fits]))
 
 
 def _edge_notes(labels: Mapping[str, list[Any]], best: int) -> Iterator[str]:
@@ -90,7 +105,7 @@ def tune(
     Args:
         models: As for `path`: a list, a dict, or one model whose penalty has no alpha.
         folds: A number of shuffled folds, a scikit-learn splitter, or (train, test) pairs of row numbers.
-        groups: One label a row. Each group stays in one fold; a splitter is given them.
+        groups: One label per row. Each group stays in one fold; a splitter is given them.
         score: The error, from held-out residuals and their weights; lower is better. By default, the loss
             that the models share; if they differ in a symmetric loss, the mean of |r| without its largest fifth.
         one_se: Choose the strongest penalty within one standard error of the best.
@@ -98,12 +113,14 @@ def tune(
         standardize: Likewise.
         how: As for `Model.fit`.
     """
+    if "over" in how:
+        raise InputError("tune takes no over=. Give a dict with a model for each value, such as {k: model(k) for ...}.")
     rows = read_in_memory(X, y, weights, "tune")
     require_same_index({"X": X, "groups": groups})
     pairs, takes_one_se = read_folds(folds, rows, groups, seed), require_flag(one_se, "one_se")
     candidates = read_candidates(models, rows, steps, standardize, how)
     chosen, errors = held_out_errors(candidates.models, rows, pairs, score, how)
-    return Tuning(candidates, errors, chosen, takes_one_se, lambda model: next(follow([model.terms], rows, how)))
+    return Tuning(candidates, errors, chosen, takes_one_se, rows, how)
 
 
 def held_out_errors(

@@ -251,7 +251,7 @@ class Stage:
         return np.subtract(self.y, r, out=r)
 
     def directions(self, weights: Array) -> Array:
-        """G⁻¹x for each row x, one a column, with G the Gram matrix under these weights."""
+        """G⁻¹x for each row x, one per column, with G the Gram matrix under these weights."""
         G = (self.Z.T * weights) @ self.Z
         return np.linalg.inv(G + np.diag(1e-12 * G.diagonal() + RIDGE)) @ self.Z.T
 

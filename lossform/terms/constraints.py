@@ -65,7 +65,7 @@ def _limits_between(text: str, A: Matrix, lower: Array | None, upper: Array | No
 
 @dataclass(frozen=True)
 class Bounds(Constraint):
-    """lower ≤ coef ≤ upper. Each end is None, a number, one a coefficient, or a dict by column."""
+    """lower ≤ coef ≤ upper. Each end is None, a number, one per coefficient, or a dict by column."""
 
     lower: Any = None
     upper: Any = None
@@ -141,7 +141,7 @@ class Linear(Constraint):
         def end(value: Any, default: float) -> Array | None:
             values = as_numbers(value, "An end of Linear", default).reshape(-1)
             if len(values) not in (1, A.shape[0]):
-                raise InputError(f"Linear's A has {A.shape[0]} rows but an end has {len(values)}. Give one a row.")
+                raise InputError(f"Linear's A has {A.shape[0]} rows but an end has {len(values)}. Give one per row.")
             return None if value is None else np.full(A.shape[0], values)
 
         return A, end(self.lower, -np.inf), end(self.upper, np.inf)

@@ -212,7 +212,7 @@ def as_convex(loss: Loss, spread: float) -> Loss | None:
     """With a fast form, if its slope never falls. The engine then takes it whatever its kinks and its minimum."""
     r = cp.Variable(3, name="r")
     try:
-        f = _formula(loss(r), r)
+        f = _formula(expression_of(loss, r, f"The loss {loss!r}"), r)
         slopes = _slopes(f, spread * np.append(-PROBES[::-1], PROBES))
         slopes = slopes[np.isfinite(slopes)]
         is_convex = (np.diff(slopes) >= -SLOPE_ROUNDING * np.abs(slopes[1:])).all()

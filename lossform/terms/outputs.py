@@ -54,7 +54,7 @@ class OutputSymbols(Symbols):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OfMatrix(Loss):
-    """A loss of the matrix R, as its parts: each has one value an entry, one a row, or is a scalar."""
+    """A loss of the matrix R, as its parts: each has one value per entry, one per row, or is a scalar."""
 
     source: Loss
     R: cp.Variable

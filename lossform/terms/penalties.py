@@ -118,7 +118,7 @@ class _Separable(Scalable):
 
 
 class Ridge(_Separable):
-    """½α‖coef‖². `alpha` is a number, one a coefficient, or a dict by column."""
+    """½α‖coef‖². `alpha` is a number, one per coefficient, or a dict by column."""
 
     degree = 2
 
@@ -136,7 +136,7 @@ class Ridge(_Separable):
 
 
 class Lasso(_Separable):
-    """α‖coef‖₁. `alpha` is a number, one a coefficient, or a dict by column."""
+    """α‖coef‖₁. `alpha` is a number, one per coefficient, or a dict by column."""
 
     sparse = True
 
@@ -209,7 +209,7 @@ class GroupLasso(_OneAlpha):
             return [group for group in members if len(group)]
         labels = in_column_order(self.groups, "groups", m.p, m.names)
         if len(labels) != m.p or any(label is None or label != label for label in labels):
-            raise InputError(f"groups has {len(labels)} labels for {m.p} columns. Give one a column, none missing.")
+            raise InputError(f"groups has {len(labels)} labels for {m.p} columns. Give one per column, none missing.")
         by_label: dict[Any, list[int]] = {}
         for j, label in enumerate(labels):
             by_label.setdefault(label, []).append(j)

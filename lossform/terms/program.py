@@ -181,7 +181,7 @@ class Program(NamedTuple):
         return mask
 
     def by_cone(self, values: Array) -> Array:
-        """One value a row, raised to the largest within each cone."""
+        """One value per row, raised to the largest within each cone."""
         values = values.copy() if self.cones else values
         for group in self.cones:
             values[group.rows] = values[group.rows].max(axis=1, keepdims=True)

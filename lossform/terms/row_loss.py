@@ -41,7 +41,7 @@ class PLQ(NamedTuple):
     """A piecewise linear-quadratic function: the maximum of u·(r − knot) − ½·smoothing·u² over lo ≤ u ≤ hi.
 
     Its slope goes from `lo` to `hi`: at once (a kink), or at the rate 1/smoothing.
-    Its parameters may be arrays, with one entry a row, or a line for each problem in a stack.
+    Its parameters may be arrays, with one entry per row, or a line for each problem in a stack.
     """
 
     lo: Any
