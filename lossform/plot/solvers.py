@@ -76,7 +76,7 @@ def scaling(table: Benchmark, size: str = "rows", ax: Axes | None = None) -> Axe
     require(table, Benchmark, "lf.benchmark")
     ax, sizes, seconds, is_solved = axes(ax), table[size], table["seconds"], np.isin(table["status"], SOLVED)
     is_timed = np.isfinite(seconds) & ~np.isin(table["status"], ("failed", "crashed"))
-    for label in dict.fromkeys(table["solver"][is_timed]):
+    for label in dict.fromkeys(table["solver"]):
         own = (table["solver"] == label) & is_timed
         along = np.unique(sizes[own])
         means = [np.exp(np.log(seconds[own & (sizes == value)]).mean()) for value in along]

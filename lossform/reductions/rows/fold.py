@@ -11,12 +11,13 @@ from lossform.data.rows import Block, Rows
 from lossform.data.survey import row_norms
 from lossform.reductions.rows.working_set import PART, WorkingSet, cusp_part, first_bound
 from lossform.terms.program import NONE
-from lossform.terms.row_loss import CUSP_ROUNDING, PLQ, RowLoss, weighted_sum
+from lossform.terms.row_loss import CUSP_ROUNDING, PLQ, RowLoss, of_rows, weighted_sum
 
 ALL = slice(None)
 NO_BAND = -1.0  # keeps only the pinned rows and those that crossed
 BINS = 4000  # each pass then narrows the range of the median by about that factor
 FADED = 50  # temperatures below the largest residual, where a row's share of a smooth maximum is below rounding
+SAMPLE_STRIDE = 16  # about √(a block's rows / those wanted), which balances the two selections in `_largest`
 
 
 class Rule(NamedTuple):
@@ -225,20 +226,21 @@ def _keep_extremes(chooser: _Chooser, total: Fold) -> None:
     plan, rule, block, r = chooser.plan, chooser.rule, chooser.block, chooser.r
     weighted, at_most_zero = block.weigh(r), PLQ(0.0, np.inf)
     total.top = float(np.maximum(weighted.max(), -weighted.min()))
-    sides = [(np.full(len(r), bound.side), bound.at) for bound in plan.loss.bounds]
+    sides: list[tuple[Any, float]] = [(bound.side, bound.at) for bound in plan.loss.bounds]
     if plan.loss.maximum:
-        sides += [(block.weigh(np.full(len(r), side / plan.top_weight)), 0.0) for side in (1.0, -1.0)]
+        sides += [(side / plan.top_weight * (1.0 if block.w is None else block.w), 0.0) for side in (1.0, -1.0)]
     for part, (gain, at) in enumerate(sides, first_bound(plan.loss)):
-        excess, mask = gain * (r - at), None
+        excess, mask = r - at, None
+        excess *= gain
         if not chooser.keeps_all:
             mask = np.zeros(len(r), dtype=bool)
             mask[-block.start % rule.stride :: rule.stride] = True
         index = chooser.choose(part, mask)
-        total.kept.append(chooser.copy(part, index, excess[index].copy(), at_most_zero, 0.0, gain[index]))
+        total.kept.append(chooser.copy(part, index, excess[index].copy(), at_most_zero, 0.0, of_rows(gain, index)))
         if mask is not None:
             excess[mask if chooser.present is None else mask | ~chooser.present] = -np.inf
             index = _largest(excess, rule.worst)
-            total.worst.append(chooser.copy(part, index, excess[index], at_most_zero, 0.0, gain[index]))
+            total.worst.append(chooser.copy(part, index, excess[index], at_most_zero, 0.0, of_rows(gain, index)))
 
 
 def _softmax(chooser: _Chooser, top: float, t: float) -> Softmax:
@@ -255,7 +257,12 @@ def _softmax(chooser: _Chooser, top: float, t: float) -> Softmax:
 
 
 def _largest(values: Array, count: int) -> Array:
-    index = np.arange(len(values)) if count >= len(values) else np.argpartition(values, -count)[-count:]
+    """The largest of a sample give a floor, so that few need to be ordered."""
+    sample = values[::SAMPLE_STRIDE]
+    floor = np.partition(sample, -count)[-count] if count < len(sample) else -np.inf
+    index = np.flatnonzero(values >= floor)
+    if count < len(index):
+        index = index[np.argpartition(values[index], -count)[-count:]]
     return index[values[index] > -np.inf]
 
 
