@@ -52,11 +52,11 @@ TABLES = {
     "skewed, sorted": (awkward(False), 0.5),
     "skewed, sorted, rounded": (awkward(True), 0.01),
     # Held out: no tuning looked at these.
-    "CPSSW8 (held out)": (
+    "CPSSW8": (
         public("AER", "CPSSW8", "earnings", ["age", "education"], ["gender", "region"]),
         0.25,
     ),
-    "movies (held out)": (
+    "movies": (
         public(
             "ggplot2movies",
             "movies",
