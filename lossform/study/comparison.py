@@ -27,7 +27,7 @@ from lossform.study.tuning import error_columns, held_out_errors, read_folds
 from lossform.study.worker import Worker
 from lossform.table import Table, columns_of
 
-EXACT_FIT = 1e-13  # of the largest response, below which residuals are only rounding
+EXACT_FIT = 1e-14  # of the largest response, below which residuals are only rounding
 REFERENCE_SECONDS = 120.0  # that the certified optimum may take, if the time limit is shorter
 
 
