@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lossform.certificate.complementarity import cone_errors, cone_gaps, duality_gaps, subgradient_errors
-from lossform.certificate.rounding import ResidualErrors, row_rounding
+from lossform.certificate.rounding import ResidualErrors, noticeable_changes, row_rounding
 from lossform.certificate.stationarity import Terms
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import EPS, TINY, Array, row_max
+from lossform.data.arrays import EPS, TINY, Array
 from lossform.terms.cones import infeasibility
 from lossform.terms.program import Program
 
@@ -76,10 +76,8 @@ def _noticeable(regulariser: Regulariser, x: Array, errors: ResidualErrors) -> A
 
     The loss's rows are measured against that, as a fast form's are, so that an offset in y excuses nothing.
     """
-    data, changes = regulariser.data, np.abs(x)
-    typical = data.levels.spread if errors.is_exact else errors.median
-    largest = np.append(1.0, row_max(data.pilot.whole.X.T))
-    changes[: len(largest)] = np.where(largest > 0, typical / largest, changes[: len(largest)])
+    d, changes = regulariser.d, np.abs(x)
+    changes[:d] = noticeable_changes(regulariser.data, errors, otherwise=changes[:d])
     return changes
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lossform.data.arrays import EPS, Array, Matrix, median_of
+from lossform.data.arrays import EPS, Array, Matrix, median_of, row_max
 from lossform.data.rows import Block
 from lossform.data.survey import Centred
 
@@ -51,6 +51,13 @@ class ResidualErrors(NamedTuple):
         given = np.abs(block.y) + self.resolution
         delta = self.gamma * given + np.minimum(self.gamma * fitted, self.allowed + self.tol * given)
         return delta, np.minimum(given + fitted, self.median + delta)
+
+
+def noticeable_changes(data: Centred, errors: ResidualErrors, otherwise: Array | float) -> Array:
+    """The change in each entry of θ that moves a prediction by a typical residual; `otherwise`, if it moves none."""
+    typical = data.levels.spread if errors.is_exact else errors.median
+    largest = np.append(1.0, row_max(data.pilot.whole.X.T))
+    return np.where(largest > 0, typical / largest, otherwise)
 
 
 def _fitted_terms(block: Block, theta: Array) -> Array:

@@ -64,7 +64,7 @@ class Design(NamedTuple):
         if name := next((name for name in self.numbers if frame[name].dtype == "category"), ""):
             raise InputError(f"Column {name!r} holds text, such as {frame[name][0]!r}, not numbers. Convert it.")
         if not kept.any():
-            return np.empty((0, len(self.spec.column_names) - int(self.has_intercept))), kept
+            return np.empty((0, len(_column_names(self.spec, self.has_intercept)))), kept
         with _evaluating(self.formula):
             matrix = self.spec.get_model_matrix(frame, context=self.context)
         return _checked(matrix, frame, kept, self.has_intercept), kept
@@ -128,7 +128,7 @@ def read_formula(text: str, table: Any, extras: dict[str, Any], scope: Mapping[s
     factors = {name for name in frame if name in declared or (name in uses and frame[name].dtype == "category")}
     levels = {name: frame[name].unique().tolist() for name in factors}
     widths = (
-        np.prod([len(levels.get(v, "1")) for f in term.factors for v in uses[f.expr]], dtype=float)
+        np.prod([len(levels[v]) for f in term.factors for v in uses[f.expr] if v in levels], dtype=float)
         for term in formula.rhs
     )
     context = _context(scope, uses, columns, n)
@@ -137,7 +137,7 @@ def read_formula(text: str, table: Any, extras: dict[str, Any], scope: Mapping[s
         y, X = formulaic.model_matrix(formula, frame, context=context, na_action="ignore", output=output)
     spec, has_intercept = X.model_spec, any(str(term) == "1" for term in formula.rhs)
     variables = list(dict.fromkeys(name for factor in right for name in uses[factor.expr]))
-    names = Columns(spec.column_names[int(has_intercept) :])
+    names = Columns(_column_names(spec, has_intercept))
     levels = {name: values for name, values in levels.items() if name in variables}
     numbers = [name for name in variables if frame[name].dtype.kind in "iuf" and name not in levels]
     design = Design(text, spec, context, variables, numbers, levels, _terms(spec, uses, has_intercept), has_intercept)
@@ -273,12 +273,17 @@ def _context(scope: Mapping[str, Any], uses: dict[str, list[str]], columns: dict
     return {name: scope[name] for name in wanted if name in scope and not is_data(scope[name])}
 
 
+def _column_names(spec: Any, has_intercept: bool) -> tuple[str, ...]:
+    """Without formulaic's column of ones."""
+    return spec.column_names[1:] if has_intercept else spec.column_names
+
+
 def _terms(spec: Any, uses: dict[str, list[str]], has_intercept: bool) -> dict[str, list[int]]:
     terms: dict[str, list[int]] = {}
     by_variable: dict[str, list[int]] = {}
     for term, index in spec.term_indices.items():
         if str(term) != "1":
-            terms[str(term)] = columns = [j - int(has_intercept) for j in index]
+            terms[str(term)] = columns = [j - 1 if has_intercept else j for j in index]
             if len(names := {name for factor in term.factors for name in uses[factor.expr]}) == 1:
                 by_variable.setdefault(names.pop(), []).extend(columns)
     return by_variable | terms

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from lossform.certificate.optimality import Certificate, certify
-from lossform.certificate.rounding import ResidualErrors
+from lossform.certificate.rounding import ResidualErrors, noticeable_changes
 from lossform.certificate.rows import Loss
 from lossform.certificate.witness import RowDuals, Solution
 from lossform.compiler.regulariser import Regulariser
-from lossform.data.arrays import TINY, Array, row_max, weighted_median
+from lossform.data.arrays import TINY, Array, weighted_median
 from lossform.engine.problem import Problem
 from lossform.engine.report import report
 from lossform.engine.solve import solve
@@ -31,8 +31,10 @@ def check(problem: Problem, theta: Array, tol: float, best: Solution | None = No
         problem = problem.with_terms(problem.terms._replace(loss=problem.terms.loss.at_scale(_median(problem, theta))))
     best = best or solve(problem, Options()).candidate.solution
     verdicts = [given := _judged(best, theta, tol)]
-    for near, move in () if given.passed else _nearby(best, theta, tol):
-        verdicts.append(_beside(given, _judged(best, near, tol), move, bool(problem.declared.costs)))
+    if not given.passed:
+        for near, distance in _with_exact_zeros(best, theta, tol):
+            verdict = _judged(best, near, tol)
+            verdicts.append(_at_distance(given, verdict, distance, has_penalty=bool(problem.declared.costs)))
     return replace(min(verdicts, key=_rank), residuals=problem.in_users_terms(given.residuals))
 
 
@@ -45,7 +47,7 @@ def _rank(verdict: Certificate) -> tuple[float, float]:
     return max(verdict.gap, verdict.violation), verdict.violation
 
 
-def _nearby(best: Solution, theta: Array, tol: float) -> Iterator[tuple[Array, float]]:
+def _with_exact_zeros(best: Solution, theta: Array, tol: float) -> Iterator[tuple[Array, float]]:
     """Beside its own size, any number is far from 0. So these points have exact zeros where θ has nearly so: in the
     residuals, if the optimum fits exactly; and in the coefficients. Each comes with its relative distance from θ.
 
@@ -54,9 +56,7 @@ def _nearby(best: Solution, theta: Array, tol: float) -> Iterator[tuple[Array, f
     """
     data = best.regulariser.data
     errors = ResidualErrors.of(data, best.x[: len(theta)], tol, is_sampled=True)
-    typical = data.levels.spread if errors.is_exact else errors.median
-    largest = np.append(1.0, row_max(data.pilot.whole.X.T))
-    sizes = np.where(largest > 0, typical / largest, np.abs(theta[1:]).max(initial=TINY))
+    sizes = noticeable_changes(data, errors, otherwise=np.abs(theta[1:]).max(initial=TINY))
     if errors.is_exact:
         yield best.theta, float(np.abs((data.from_user(theta) - data.from_user(best.theta)) / sizes).max())
     moves = np.abs(theta) / sizes
@@ -64,15 +64,16 @@ def _nearby(best: Solution, theta: Array, tol: float) -> Iterator[tuple[Array, f
     for chosen in np.unique(choices, axis=0):
         if chosen.any() and not best.regulariser.is_empty:
             near = np.where(chosen, 0.0, theta)
-            near[0] += 0.0 if chosen[0] else data.origin[1:] @ (theta - near)[1:]  # so that no offset moves the fit
+            if not chosen[0]:  # the intercept takes up the columns' offsets
+                near[0] += data.origin[1:] @ (theta - near)[1:]
             yield near, float(moves[chosen].max())
 
 
-def _beside(given: Certificate, near: Certificate, move: float, has_penalty: bool) -> Certificate:
+def _at_distance(given: Certificate, near: Certificate, distance: float, has_penalty: bool) -> Certificate:
     """The verdict on an answer, from that on a point at this relative distance. A penalty can make a short one dear."""
     change = abs(given.objective - near.objective) / (abs(near.objective) + TINY) if has_penalty else 0.0
-    errors = {**near.errors, "the distance to exact zeros": max(move, change)}
-    return replace(given, errors=errors, violation=max(near.violation, min(given.violation, move)))
+    errors = {**near.errors, "the distance to exact zeros": max(distance, change)}
+    return replace(given, errors=errors, violation=max(near.violation, min(given.violation, distance)))
 
 
 @np.errstate(all="ignore")

@@ -66,6 +66,10 @@ class Problem:
         return cls(terms, data, declared)
 
     @classmethod
+    def of_intercept_alone(cls, loss: Loss, rows: Rows) -> "Problem":
+        return cls.of(Terms(loss, None, (), True), replace(rows, X=np.empty((rows.n, 0)), names=None))
+
+    @classmethod
     def _with_working_responses(cls, terms: Terms, given: Rows, declared: Declaration) -> "Problem":
         loss: Loss
         if given.lazy:

@@ -7,7 +7,7 @@ import clarabel
 import numpy as np
 from scipy import sparse
 
-from lossform.data.arrays import Array, nonzeros, scale_rows
+from lossform.data.arrays import Array, nonzeros
 from lossform.errors import InputError
 from lossform.solvers.external import dual_factor, seconds_allowed, waiting
 from lossform.solvers.interface import Answer, Request, Unsupported
@@ -68,9 +68,8 @@ def solve(request: Request) -> Answer:
 
 def _mirrored(program: Program, signs: Array) -> Program:
     """The same program, with each residual and its dual times its sign."""
-    ends = signs * program.lo, signs * program.hi
-    A, b = scale_rows(program.A, signs), signs * program.b
-    return program._replace(A=A, b=b, lo=np.minimum(*ends), hi=np.maximum(*ends))
+    scaled = program.with_rows_scaled(signs)  # in which a negative sign has swapped the ends of the box
+    return scaled._replace(lo=np.minimum(scaled.lo, scaled.hi), hi=np.maximum(scaled.lo, scaled.hi))
 
 
 def _conic(program: Program) -> tuple[tuple[Any, ...], Any]:

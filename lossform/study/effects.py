@@ -10,7 +10,7 @@ from scipy import sparse
 from lossform.data.arrays import TINY, Array, dense, require_memory
 from lossform.data.rows import Rows
 from lossform.study.sample import LOST, cluster_factor
-from lossform.study.sandwich import BANDWIDTH, DIFFERENCE, ON_KINK
+from lossform.study.sandwich import BANDWIDTH, DIFFERENCE, ON_KINK, central_difference
 from lossform.study.spread import Spread
 from lossform.terms.row_loss import PLQ, RowLoss
 
@@ -60,15 +60,17 @@ def within_sandwich(
     norms = np.sqrt((w * kappa) @ given**2) + TINY
     values, vectors = np.linalg.eigh((within.T * (w * kappa)) @ within / np.outer(norms, norms))
     is_seen, vectors = values > LOST, vectors / norms[:, None]
-    moves = sums(cluster, w * psi, within) @ (vectors[:, is_seen] / values[is_seen]) @ vectors[:, is_seen].T
+    pseudoinverse = (vectors[:, is_seen] / values[is_seen]) @ vectors[:, is_seen].T  # of the Hessian
+    moves = sums(cluster, w * psi, within) @ pseudoinverse
     are_nested = len(np.unique(level * (cluster.max() + 1) + cluster)) == len(np.unique(level))
     rank = np.count_nonzero(is_seen) + (1 if are_nested else len(effects))
     count = int(np.count_nonzero(np.bincount(cluster, w)))
     root = np.asarray(np.linalg.qr(moves, mode="r")) * cluster_factor(count, np.count_nonzero(w), rank)
     L, freedom = np.zeros((len(root), rows.p + 1)), np.ones(rows.p + 1)
-    shares = sums(cluster, w * kappa, (within @ vectors[:, is_seen] / values[is_seen] @ vectors[:, is_seen].T) ** 2)
+    variances = sums(cluster, w * kappa, (within @ pseudoinverse) ** 2)  # each cluster's part in each coefficient's
+    effective_clusters = np.nan_to_num(variances.sum(axis=0) ** 2 / (variances**2).sum(axis=0))  # Satterthwaite's
     L[:, others + 1] = root
-    freedom[others + 1] = np.clip(np.nan_to_num(shares.sum(axis=0) ** 2 / (shares**2).sum(axis=0)) - 1, 1, count - 1)
+    freedom[others + 1] = np.clip(effective_clusters - 1, 1, count - 1)
     is_open = (np.abs(vectors[:, ~is_seen] * norms[:, None]) > np.sqrt(LOST)).any(axis=1)
     return Spread(theta, L, freedom), others[is_open]
 
@@ -76,16 +78,14 @@ def within_sandwich(
 def _slopes_and_curvatures(loss: RowLoss, r: Array, w: Array, level: Array, is_free: Array) -> tuple[Array, Array]:
     scale = float(np.abs(r[w > 0]).mean()) or 1.0
     if not loss.has_kinks:
-        step = DIFFERENCE * scale
-        return loss.slopes(r), (loss.slopes(r + step) - loss.slopes(r - step)) / (2 * step)
+        return loss.slopes(r), central_difference(loss.slopes, r, DIFFERENCE * scale)
     scale = min(scale, float(np.quantile(np.abs(r[w > 0]), 0.75)) or scale)
     width = 2 * BANDWIDTH * scale * np.count_nonzero(w) ** (-1 / 3)  # Hall and Sheather's rate
-    kinks = (
-        PLQ(lo - (lo + hi) / 2, hi - (lo + hi) / 2, knot, 2 * width / (hi - lo))
-        for lo, hi, knot, s in loss.plqs
-        if not s
-    )
-    tilt = sum((plq.lo + plq.hi) / 2 for plq in loss.plqs if plq.is_kink)
+    kinks, tilt = [], 0.0
+    for kink in (plq for plq in loss.plqs if plq.is_kink):  # each as a line, plus a Huber function of this width
+        mean_slope = (kink.lo + kink.hi) / 2
+        kinks.append(PLQ(kink.lo - mean_slope, kink.hi - mean_slope, kink.knot, 2 * width / (kink.hi - kink.lo)))
+        tilt += mean_slope
     smoothed = loss.smooth_part + RowLoss(tuple(kinks), linear=loss.linear + tilt)
     high = np.where(is_free, 2 * width, 0.0)
     low = -high

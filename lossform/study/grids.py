@@ -18,7 +18,6 @@ from lossform.families import single
 from lossform.model import Model, read_options, require_model
 from lossform.result import Fit
 from lossform.solvers.interface import Options
-from lossform.terms.declaration import Terms
 from lossform.terms.nonconvex import slopes_of
 from lossform.terms.penalties import Penalty, Ridge, Scalable
 from lossform.terms.trees import scalar, value_at
@@ -107,13 +106,12 @@ def _slope_and_curvature(problem: Problem) -> tuple[float, float]:
     """Their means over the rows, around the fit of the intercept alone. A loss that couples rows counts as squares."""
     rows, loss = problem.given or problem.rows, problem.terms.loss
     rows = rows.draw(PILOT_ROWS) if rows.lazy else rows
-    rows = replace(rows, X=np.empty((rows.n, 0)), names=None)
-    alone = Problem.of(Terms(loss, None, (), True), rows)
+    alone = Problem.of_intercept_alone(loss, rows)
     spread = centre(alone.rows, True).levels.spread
     if loss.is_convex:
         fit = single.fit(alone)
         declared, level = replace(alone.declared, loss=fit.loss) if loss.needs_scale else alone.declared, fit.intercept
-        form = declared.rowwise.as_curve() if declared.rowwise else declared.row_loss
+        form = declared.loss_of_all_rows
     else:
         form, level = slopes_of(loss.at_scale(spread), spread), np.median(rows.y)
     slopes, r = form.slopes if form and form.is_sum else np.positive, alone.rows.whole.y - level

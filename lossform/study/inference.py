@@ -164,7 +164,7 @@ def _of_quantiles(fan: Quantiles, rows: Rows, settings: Settings) -> QuantileInt
 
 
 def _summary(problem: Problem, fit: Fit, settings: Settings) -> Intervals:
-    title, factor, start = str(fit.loss), 1.0, fit.source and fit.source.start
+    title, is_trimmed, start = str(fit.loss), False, fit.source and fit.source.start
     loss, reported = fit.loss, fit
     if isinstance(fit, BreakdownFit):
         if problem.terms.loss != L2():
@@ -172,16 +172,16 @@ def _summary(problem: Problem, fit: Fit, settings: Settings) -> Intervals:
         title, reported = ("MM", fit) if fit.method == "MM" else ("Reweighted LTS", fit.reweighted)
         loss = Tukey(fit.c) if fit.method == "MM" else loss
         if fit.method == "LTS" and reported.source:
-            problem, factor = problem.with_rows(replace(problem.rows, w=reported.source.weights)), TRIMMING
+            problem, is_trimmed = problem.with_rows(replace(problem.rows, w=reported.source.weights)), True
     if problem.terms.penalty:
         title += f" with {problem.terms.penalty!r}"
     if loss is not problem.terms.loss and not loss.is_convex:  # with its scale resolved
         problem = problem.with_terms(problem.terms._replace(loss=loss))
     found = _findings(problem, reported, loss, start, settings)
-    found = found._replace(spread=found.spread._replace(L=factor * found.spread.L))
+    if is_trimmed:
+        widened = found.spread._replace(L=TRIMMING * found.spread.L)
+        found = found._replace(spread=widened, size=len(fit.residuals) - fit.dropped)
     scale = fit.scale if isinstance(fit, BreakdownFit) else start and start.scale
-    if factor != 1:
-        found = found._replace(size=len(fit.residuals) - fit.dropped)
     return Intervals(reported, found, settings.level, title, quality_of(problem, reported.theta, loss, scale))
 
 
@@ -193,7 +193,7 @@ def _findings(problem: Problem, fit: Fit, loss: Loss, start: Any, settings: Sett
     if not loss.is_convex:
         structure = declared.within_bounds(slopes_of(loss, float(np.abs(r).mean()) or 1.0))
     else:
-        structure = declared.within_bounds(rowwise.as_curve() if rowwise else declared.row_loss)
+        structure = declared.within_bounds(declared.loss_of_all_rows)
     has_own_kinks = rowwise.has_kink_at(r) if rowwise else not loss.is_convex and _has_kink_at_zero(structure)
     is_plain = not (declared.costs or binding or settings.method == "bootstrap" or has_own_kinks)
     if is_plain and structure.is_sum and (effects := effect_columns(rows)) is not None:
@@ -245,9 +245,8 @@ def _beside_effects(
     )
     entries = sparse.eye_array(len(theta), format="csc")
     barred = {ABSORBED: entries[:, np.append(0, effects + 1)], UNIDENTIFIED: entries[:, open_columns + 1]}
-    clusters = (
-        len(effects) + int(problem.terms.intercept) if settings.cluster is None else int(settings.cluster.max()) + 1
-    )
+    levels = len(effects) + 1 if problem.terms.intercept else len(effects)  # the intercept stands for the base level
+    clusters = levels if settings.cluster is None else int(settings.cluster.max()) + 1
     return Findings(spread, "cluster sandwich", barred, float(np.count_nonzero(rows.whole.weights)), clusters)
 
 

@@ -76,7 +76,7 @@ def quantiles(
     costs = [max(fits[tau].objective / (plain[tau].objective or 1.0) - 1, 0.0) for tau in given]
     extra = {"binding": [binding[tau] for tau in given], "cost": [float(f"{cost:.2g}") for cost in costs]}
     notes = []
-    if count := sum(map(bool, binding.values())):
+    if count := np.count_nonzero(list(binding.values())):
         notes.append(
             f"Keeping the fits from crossing binds for {count} of the {len(levels)} values of tau, so they depend on "
             "this grid. binding counts rows; cost is the relative rise in the objective. noncrossing=False lifts it."

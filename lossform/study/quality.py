@@ -1,7 +1,5 @@
 """The scale and the R² that a summary reports."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.special import ndtri
 
@@ -10,9 +8,10 @@ from lossform.engine import solve as engine
 from lossform.engine.problem import Problem
 from lossform.errors import NotConverged, Unbounded
 from lossform.study.summary import Quality
-from lossform.terms.declaration import Terms
 from lossform.terms.losses import L2, NORMAL_MAD, Loss
 from lossform.terms.nonconvex import slopes_of
+
+NORMAL_POINTS = 2000  # quantiles, whose mean stands for an expectation to about three digits
 
 
 def quality_of(problem: Problem, theta: Array, loss: Loss, scale: float | None) -> Quality:
@@ -25,13 +24,14 @@ def quality_of(problem: Problem, theta: Array, loss: Loss, scale: float | None) 
         return Quality(scale or float(np.sqrt(variance)), _explained(block.y, r, w, has_intercept, 1.0), "R²")
     scale = scale or weighted_median(np.abs(r), block.w) / NORMAL_MAD
     if not loss.is_convex:  # Renaud and Victoria-Feser (2010), whose correction makes it consistent for normal errors
-        normal, slopes = scale * ndtri((np.arange(2000) + 0.5) / 2000), slopes_of(loss, scale).slopes
+        normal = scale * ndtri((np.arange(NORMAL_POINTS) + 0.5) / NORMAL_POINTS)
+        slopes = slopes_of(loss, scale).slopes
         correction = (slopes(normal) / normal).mean() * scale**2 / (slopes(normal) * normal).mean()
         r = np.where(r == 0, EPS * scale, r)
         return Quality(
             scale, _explained(block.y, r, w * np.maximum(slopes(r) / r, 0.0), has_intercept, correction), "robust R²"
         )
-    alone = Problem.of(Terms(loss, None, (), True), replace(rows, X=np.empty((rows.n, 0)), names=None))
+    alone = Problem.of_intercept_alone(loss, rows)
     try:
         level = engine.fit(alone).theta if has_intercept else np.zeros(1)
     except (NotConverged, Unbounded):
@@ -52,5 +52,5 @@ def _total(problem: Problem, residuals: Array) -> float:
     declared, w = problem.declared, problem.rows.whole.weights
     if problem.given is not None:
         residuals = residuals + (problem.rows.y - problem.given.y)
-    form = declared.rowwise.as_curve() if declared.rowwise else declared.row_loss
+    form = declared.loss_of_all_rows
     return float(w @ np.where(w > 0, form.values(residuals), 0.0)) if form and form.is_sum else np.nan

@@ -9,6 +9,8 @@ group gets a wide one. That error depends on H in turn, so the two are iterated.
 With clusters, J is the sum over them of each one's squared score.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from lossform.data.arrays import Array, weighted_median
@@ -53,7 +55,7 @@ def sandwich(
     rests_on = 1 / (sample.squared_norms(_root(sample.gram(w * sample.each))) + 1e-300)
     bandwidth, variances = np.full(len(r), scale), np.zeros(sample.rank)
     for _ in range(MOST_ROUNDS):
-        kappa = (slope(r + bandwidth) - slope(r - bandwidth)) / (2 * bandwidth)
+        kappa = central_difference(slope, r, bandwidth)
         H = sample.gram(w * (kappa + FLOOR * np.average(kappa, weights=w)))
         if not (np.isfinite(H).all() and np.linalg.eigvalsh(H)[0] > 0):
             return None
@@ -68,13 +70,17 @@ def sandwich(
     return Spread(theta, root.T @ sample.to_theta.T, np.maximum(freedom, 1.0), bread=bread)
 
 
+def central_difference(function: Callable[[Array], Array], r: Array, step: Array | float) -> Array:
+    return (function(r + step) - function(r - step)) / (2 * step)
+
+
 def redescending_sandwich(
     sample: Sample, loss: Redescending, theta: Array, r: Array, freedom: Array, start: tuple[Array, float] | None
 ) -> Spread | None:
     """`start` holds the residuals and the scale s of the S-estimate that set c. With χ for that estimate's ρ, a row
     moves θ by H⁻¹·(ψ·z − (χ − mean χ)·Σψ′·r·z / Σχ′·r) (Croux, Dhaene and Hoorelbeke, 2003)."""
     w, step = sample.weights, DIFFERENCE * loss.known_c
-    kappa = (loss.slopes(r + step) - loss.slopes(r - step)) / (2 * step)
+    kappa = central_difference(loss.slopes, r, step)
     H = sample.gram(w * kappa)
     if not np.linalg.eigvalsh(H)[0] > 0:
         return None

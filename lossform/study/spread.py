@@ -9,6 +9,7 @@ from lossform.data.arrays import EPS, Array, Matrix, row_max
 from lossform.errors import InputError
 
 P_GRID = 2 * ndtr(-np.arange(0.01, 8.4, 0.01))  # the p-values that a bootstrap can give
+JUST_BELOW = 1 - 1e-9  # a factor that outweighs the rounding of 1 − level, and moves no interval
 LEAST_P = 1e-16  # that is printed
 ROUNDED_ZERO = 1e-9  # an end this near 0, in standard errors, is 0: tied data puts ends exactly there
 
@@ -52,7 +53,7 @@ class Spread(NamedTuple):
         """For each entry of θ, the least 1 − level at which its interval leaves out 0."""
         if not self.draws:
             return 2 * stdtr(self.freedom, -np.abs(self.theta / se))
-        grid = np.append(P_GRID, (1 - level) * (1 - ROUNDED_ZERO))  # so that p < 1 − level says what the interval does
+        grid = np.append(P_GRID, (1 - level) * JUST_BELOW)  # so that p < 1 − level says what the interval does
         lower, upper = (self.theta + end for end in _percentiles(self.L, self.freedom, grid))
         leaves_out = (lower > ROUNDED_ZERO * se) | (upper < -ROUNDED_ZERO * se)
         return np.where(np.isnan(se), np.nan, np.where(leaves_out, grid[:, None], 1.0).min(axis=0))

@@ -49,7 +49,7 @@ class Tuning(Table):
         limit = columns["error"][self.best] + np.nan_to_num(columns["error_se"][self.best])
         is_close = columns["error"] <= limit
         strongest = np.flatnonzero(is_close & (strength == strength[is_close].max()))
-        self.one_se = int(strongest[_loosest([models[i] for i in strongest], rows, score, how)])
+        self.one_se = int(strongest[_largest_training_error([models[i] for i in strongest], rows, score, how)])
         self.model = models[self.one_se if takes_one_se else self.best]
         self.fit = next(follow([self.model.terms], rows, how))
         marks = {self.one_se: "1 se", self.best: "*"} if np.ptp(strength) or takes_one_se else {self.best: "*"}
@@ -68,8 +68,8 @@ def _strength(model: Model) -> float:
     return sum(k * float(as_numbers(alpha, "alpha").sum()) for k, alpha in alphas)
 
 
-def _loosest(models: list[Model], rows: Rows, score: Score, how: Mapping[str, Any]) -> int:
-    """The one with the largest error on the rows that it was fitted to. Without penalties or constraints, the first."""
+def _largest_training_error(models: list[Model], rows: Rows, score: Score, how: Mapping[str, Any]) -> int:
+    """The place of the model that has it. Without penalties or constraints, the first."""
     if len(models) == 1 or not any(model.terms.penalty or model.terms.constraints for model in models):
         return 0
     fits, everyone = follow([model.terms for model in models], rows, how), np.flatnonzero(rows.whole.weights)

@@ -9,6 +9,7 @@ from scipy.special import chdtri
 from lossform.data.arrays import Array, median_of, times
 from lossform.errors import InputError
 
+MCD_TAIL = 0.025  # the customary share of normal rows that lie beyond the cutoff
 MCD_ROWS, MCD_STEPS = 2000, 20  # enough for the half of least determinant to settle
 
 
@@ -57,12 +58,13 @@ def robust_distances(X: Array) -> tuple[Array, float]:
     points = X[:, scale > 0] / scale[scale > 0]
     if not (p := points.shape[1]) or len(points) < 2 * (p + 1):
         raise InputError("Robust distances need a continuous column, and over two rows for each. Use plot.residuals.")
-    some = points[:: -(-len(points) // MCD_ROWS)]
+    stride = -(-len(points) // MCD_ROWS)
+    some, cutoff = points[::stride], chdtri(p, MCD_TAIL)
     halves = _concentrated(some, inner_halves(some[:, :-1], some[:, -1]), MCD_STEPS)
     best = np.zeros((1, len(points)), dtype=bool)
-    best[0, :: -(-len(points) // MCD_ROWS)] = halves[_mahalanobis(some, halves)[1].argmin()]
+    best[0, ::stride] = halves[_mahalanobis(some, halves)[1].argmin()]
     for _ in range(2):  # the half, then the rows that are near it
         squares = _mahalanobis(points, best)[0]
         squares *= chdtri(p, 0.5) / np.median(squares)
-        best = squares <= chdtri(p, 0.025)
-    return np.sqrt(squares[0]), float(np.sqrt(chdtri(p, 0.025)))
+        best = squares <= cutoff
+    return np.sqrt(squares[0]), float(np.sqrt(cutoff))

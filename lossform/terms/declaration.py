@@ -146,6 +146,11 @@ class Declaration:
         return self.loss.rowwise(self.m.n) if self.row_loss is None and self.loss.is_convex else None
 
     @property
+    def loss_of_all_rows(self) -> RowLoss | None:
+        """For its values and slopes at the residuals of all rows, even if it differs from row to row."""
+        return self.rowwise.as_curve() if self.rowwise else self.row_loss
+
+    @property
     def has_exponential_loss(self) -> bool:
         """Such a loss may fall for ever towards a limit, as the logistic loss does on separable data."""
         if self.loss.is_built_in:

@@ -103,21 +103,10 @@ def solve_whole(stack: Stack, groups: Groups, follows_median: bool, options: Opt
         users = theta.copy()
         users[:, 0] += groups.origin[:, 0] - np.vecdot(groups.origin[:, 1:], theta[:, 1:])
         gap, violation = verdicts.gap, verdicts.violation
-        is_folded = options.reduce and not (
-            stack.loss.has_kinks or np.any(stack.loss.maximum)
-        )  # into the Hessian, by Newton's method
-        yield Solved(
-            numbers,
-            users,
-            r,
-            objective,
-            gap,
-            violation,
-            duals,
-            typical[:, 0],
-            guess.steps,
-            0 if is_folded else y.shape[1],
-        ).only(passed)
+        has_breaks = stack.loss.has_kinks or np.any(stack.loss.maximum)
+        kept_rows = y.shape[1] if has_breaks or not options.reduce else 0  # Newton's method folds all into its Hessian
+        solved = Solved(numbers, users, r, objective, gap, violation, duals, typical[:, 0], guess.steps, kept_rows)
+        yield solved.only(passed)
         again = np.flatnonzero(~passed & np.isfinite(objective))
         if follows_median or not len(again) or options.expired:
             return
