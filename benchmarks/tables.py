@@ -51,7 +51,6 @@ TABLES = {
     "military (tied)": (public("openintro", "military", "rank", [], ["branch", "gender", "race", "hisp"]), 0.75),
     "skewed, sorted": (awkward(False), 0.5),
     "skewed, sorted, rounded": (awkward(True), 0.01),
-    # Held out: no tuning looked at these.
     "CPSSW8": (
         public("AER", "CPSSW8", "earnings", ["age", "education"], ["gender", "region"]),
         0.25,
